@@ -15,7 +15,8 @@ from circuitaudit.models.folder import read_json
 from circuitaudit.models.hub import fetch_description, fetch_weights
 from circuitaudit.models.shape import read_shape
 from circuitaudit.models.tokenizer import Tokenizer
-from circuitaudit.study import Engine, TaskSpec
+from circuitaudit.study.model import Engine
+from circuitaudit.study.task import TaskSpec
 from circuitaudit.tasks.load import load_task
 from circuitaudit.tasks.prompts import Prompts
 

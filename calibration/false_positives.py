@@ -21,7 +21,7 @@ from circuitaudit.engine.runner import Runner
 from circuitaudit.stages import ablate, random_baseline
 from circuitaudit.stages.activations import BASELINES
 from circuitaudit.stages.measuring import scores_of
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 
 PROMPTS = 144
 SETTINGS = {"method": "mean", "complement": "auto", "seed": 0, "match": "any", "draws": [0, 30]}

@@ -9,4 +9,4 @@ from typing import Any
 def run_stage(name: str, snakemake: Any) -> None:
     workflow = Path(__file__).resolve().parents[1]
     sys.path.append(str(workflow.parents[1] if workflow.name == "_workflow" else workflow / "src"))
-    import_module("circuitaudit.execute").execute(name, snakemake)
+    import_module("circuitaudit.pipeline.execute").execute(name, snakemake)

@@ -6,11 +6,11 @@ from pathlib import Path
 import yaml
 
 from calibration.cases import TASKS, TRUE_CIRCUIT
-from circuitaudit.execute import run_stage
-from circuitaudit.plan.build import build_plan, resolve
-from circuitaudit.plan.models import FileDigests
-from circuitaudit.study_file import load_study
-from circuitaudit.tables import Tables
+from circuitaudit.pipeline.build import build_plan, resolve
+from circuitaudit.pipeline.execute import run_stage
+from circuitaudit.pipeline.models import FileDigests
+from circuitaudit.storage.tables import Tables
+from circuitaudit.study.file import load_study
 
 KEY = ["claim", "quantity", "method", "scope"]
 

@@ -20,9 +20,9 @@ from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import read_json
 from circuitaudit.models.shape import read_shape
-from circuitaudit.parquet import read_table
-from circuitaudit.schema import columns
-from circuitaudit.tables import Tables
+from circuitaudit.storage.parquet import read_table
+from circuitaudit.storage.schema import columns
+from circuitaudit.storage.tables import Tables
 from commands import assert_same_numbers
 
 ALL_METHODS = ["mean", "resample", "zero", "mean_clean", "mean_global", "resample_shuffled"]

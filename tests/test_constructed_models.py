@@ -17,8 +17,8 @@ from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.runner import Runner
 from circuitaudit.engine.weights import fingerprint, read_weights
 from circuitaudit.models.tokenizer import Tokenizer
-from circuitaudit.study import TaskSpec
-from circuitaudit.study_file import load_study
+from circuitaudit.study.file import load_study
+from circuitaudit.study.task import TaskSpec
 from circuitaudit.tasks.load import load_task
 
 

@@ -13,8 +13,8 @@ from circuitaudit.criteria.judge import Setup, judge_claim
 from circuitaudit.criteria.summary import summarise
 from circuitaudit.criteria.verdict import Verdict
 from circuitaudit.methods import compared
-from circuitaudit.schema import frame
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.storage.schema import frame
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import interval, number
 
 GOOD = {

@@ -12,8 +12,8 @@ import yaml
 
 import audits
 from calibration import cases
-from circuitaudit.plan import paths
-from circuitaudit.tables import Tables
+from circuitaudit.pipeline import paths
+from circuitaudit.storage.tables import Tables
 from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, run
 
 
@@ -71,7 +71,7 @@ def test_the_conda_environment_is_whole_and_gives_the_same_numbers(study, tmp_pa
     # Jobs can fall back on the host's packages, so try the environment with none in reach.
     (python,) = tmp_path.glob(".snakemake/conda/*/bin/python")
     modules = [f"stages.{rule}" for rule in paths.CACHED | paths.PUBLISHED]
-    modules += ["engine.lens", "engine.tracing", "analysis.hypotheses", "execute"]
+    modules += ["engine.lens", "engine.tracing", "analysis.hypotheses", "pipeline.execute"]
     imports = "; ".join(f"import circuitaudit.{module}" for module in modules)
     call(python, "-I", "-c", f"import sys; sys.path.append({str(ROOT / 'src')!r}); {imports}")
 

@@ -20,15 +20,16 @@ import audits
 import circuitaudit
 import tiny
 from calibration import cases
-from circuitaudit import launch, limits, parquet, store
 from circuitaudit.engine.device import claim_device, first_free
 from circuitaudit.errors import AuditError
-from circuitaudit.execute import explain
 from circuitaudit.models.shape import Shape
-from circuitaudit.plan import resources
+from circuitaudit.pipeline import launch, resources
+from circuitaudit.pipeline.execute import explain
 from circuitaudit.stages.measuring import model_folder
-from circuitaudit.study import Engine
-from circuitaudit.tables import Tables
+from circuitaudit.storage import parquet, store
+from circuitaudit.storage.tables import Tables
+from circuitaudit.study import limits
+from circuitaudit.study.model import Engine
 from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, run
 
 

@@ -16,8 +16,8 @@ from calibration import cases
 from circuitaudit.artifact.compare import compare
 from circuitaudit.cli import main
 from circuitaudit.cli.run import _split_off_study
-from circuitaudit.study_file import load_study
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
+from circuitaudit.study.file import load_study
 from commands import CIRCUITAUDIT, ROOT, SNAKEMAKE, call, jobs_in, rules_in
 
 
@@ -49,7 +49,7 @@ def test_init_writes_a_study_that_checks(tmp_path, monkeypatch, capsys):
 
 
 def test_planning_imports_no_torch():
-    code = "import sys, circuitaudit.cli, circuitaudit.workflow; circuitaudit.cli.main(['check'])"
+    code = "import sys, circuitaudit.pipeline.workflow, circuitaudit.cli as c; c.main(['check'])"
     output = call(sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules", cwd=ROOT)
     assert "toy_induction" in output
 

@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError
+from circuitaudit.study import limits
 from circuitaudit.tasks.files import read_task
 from circuitaudit.tasks.rows import Row
 

@@ -8,7 +8,7 @@ import yaml
 
 import audits
 from circuitaudit.stages import measuring, nodes
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from commands import ROOT, run
 
 REFERENCE = ROOT / "tests/reference"

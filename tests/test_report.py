@@ -24,8 +24,8 @@ from circuitaudit.report.paper import write_paper
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.tex_text import macro_stem, slugs
 from circuitaudit.report.untested import gaps
-from circuitaudit.study import Study
-from circuitaudit.tables import SUMMARY, Tables
+from circuitaudit.storage.tables import SUMMARY, Tables
+from circuitaudit.study.study import Study
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
 MB = 1_000_000
@@ -145,7 +145,7 @@ def test_cautions_go_with_every_summary(tables, report):
 
 def test_fragment_needs_no_script_no_large_table_and_no_heavy_import(published):
     program = (
-        "import sys, pathlib; from circuitaudit.tables import SUMMARY, Tables;"
+        "import sys, pathlib; from circuitaudit.storage.tables import SUMMARY, Tables;"
         "from circuitaudit.report.html import scorecard_html;"
         "print(scorecard_html(Tables.read(pathlib.Path(sys.argv[1]), SUMMARY)));"
         "assert not {'matplotlib', 'scipy', 'torch'} & set(sys.modules)"

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from circuitaudit.report.html import report_html
 from circuitaudit.report.paper import write_paper
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from test_report import HOSTILE, hostile, macros_in, with_claims
 
 pytestmark = pytest.mark.system

@@ -9,7 +9,7 @@ import yaml
 import audits
 import tiny
 from calibration import cases
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from commands import ROOT, SNAKEMAKE, assert_same_numbers, call, jobs_in, rules_in, run
 
 CLAIM = {

@@ -4,9 +4,9 @@ from circuitaudit.models import toy
 from circuitaudit.models.architecture import read_architecture
 from circuitaudit.models.folder import read_json
 from circuitaudit.models.tokenizer import Tokenizer
+from circuitaudit.models.training import train
 from circuitaudit.tasks.builtin import generate
 from circuitaudit.tasks.encode import encode_task
-from circuitaudit.training import train
 
 
 @pytest.fixture(scope="module")

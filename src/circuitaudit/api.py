@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from circuitaudit.errors import AuditError, suggest
-from circuitaudit.launch import launch
 from circuitaudit.locations import results_folder
+from circuitaudit.pipeline.launch import launch
 from circuitaudit.report.markdown import scorecard_markdown
-from circuitaudit.schema import TABLES
-from circuitaudit.tables import Tables
+from circuitaudit.storage.schema import TABLES
+from circuitaudit.storage.tables import Tables
 
 PathLike = str | os.PathLike[str]
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from circuitaudit.analysis.bootstrap import interval
 from circuitaudit.analysis.scores import Values
-from circuitaudit.schema import frame
+from circuitaudit.storage.schema import frame
 
 NO_METHOD = "none"
 MAY_BE_INFINITE = ("specificity", "specificity_normalized")

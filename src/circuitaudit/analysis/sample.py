@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from circuitaudit.analysis.bootstrap import Bootstrap
 from circuitaudit.analysis.scores import Scores, read_scores
-from circuitaudit.parquet import read_cached
+from circuitaudit.storage.parquet import read_cached
 
 
 def bootstrap_of(prompts: pd.DataFrame, settings: Mapping[str, Any], stream: str) -> Bootstrap:

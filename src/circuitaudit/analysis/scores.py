@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from circuitaudit.errors import AuditError
-from circuitaudit.parquet import read_cached
+from circuitaudit.storage.parquet import read_cached
 
 Values = NDArray[np.float64]
 Scores = dict[str, Values]

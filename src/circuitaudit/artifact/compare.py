@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from circuitaudit.analysis.estimates import MAY_BE_INFINITE
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 
 TOLERANCE = 1e-4
 KEY = ["claim", "quantity", "method", "scope"]

@@ -7,18 +7,19 @@ from typing import Any
 
 import yaml
 
-from circuitaudit import limits, store
 from circuitaudit.artifact.places import file_places, named_models
 from circuitaudit.digest import content_digest, files_in
 from circuitaudit.errors import AuditError
 from circuitaudit.locations import results_folder
 from circuitaudit.models.folder import weight_files
 from circuitaudit.models.tokenizer import TOKENIZER_FILES
-from circuitaudit.plan import paths
-from circuitaudit.plan.models import FileDigests, Models
-from circuitaudit.plan.plan import Plan
-from circuitaudit.study import ModelSpec
-from circuitaudit.tables import Tables
+from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.models import FileDigests, Models
+from circuitaudit.pipeline.plan import Plan
+from circuitaudit.storage import store
+from circuitaudit.storage.tables import Tables
+from circuitaudit.study import limits
+from circuitaudit.study.model import ModelSpec
 
 CHANGED = "has changed since the results were computed. Run the study again, then pack it."
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from huggingface_hub import constants, try_to_load_from_cache
 
-from circuitaudit import limits, store
 from circuitaudit.artifact.places import file_places, named_models
 from circuitaudit.digest import content_digest
 from circuitaudit.errors import AuditError
-from circuitaudit.study_file import load_study
+from circuitaudit.storage import store
+from circuitaudit.study import limits
+from circuitaudit.study.file import load_study
 
 CACHES = "HF_XET_CACHE HF_MODULES_CACHE XDG_CACHE_HOME XDG_CONFIG_HOME MPLCONFIGDIR TMPDIR"
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from circuitaudit import limits
 from circuitaudit.circuits.graph import all_nodes, edge_at, existing_edges
 from circuitaudit.circuits.parts import Part
 from circuitaudit.circuits.score_maps import check_architecture, refuse_neurons
 from circuitaudit.circuits.selection import Candidates, Graph
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
+from circuitaudit.study import limits
 
 EXPORT = "Export the graph with EAP-IG's Graph.to_pt or Graph.to_json."
 

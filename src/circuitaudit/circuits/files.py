@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from circuitaudit import limits
 from circuitaudit.circuits import score_maps, typed_lists
 from circuitaudit.circuits.eap_tensors import read_eap_tensors
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.selection import Graph, Rank, select
 from circuitaudit.errors import AuditError, Problems
-from circuitaudit.file_kinds import file_kind
-from circuitaudit.json_text import parse_json
 from circuitaudit.models.shape import Shape
-from circuitaudit.yaml_text import load_yaml
+from circuitaudit.study import limits
+from circuitaudit.study.file_kinds import file_kind
+from circuitaudit.study.json_text import parse_json
+from circuitaudit.study.yaml_text import load_yaml
 
 
 def read_circuit(

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from circuitaudit import store
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.job import Job
+from circuitaudit.storage import store
 
 
 def write_circuit(job: Job, circuit: Circuit, matches: Sequence[Mapping[str, Any]] = ()) -> None:

@@ -8,8 +8,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from circuitaudit.errors import AuditError
-from circuitaudit.execute import explain
-from circuitaudit.launch import BAD_INPUT
+from circuitaudit.pipeline.execute import explain
+from circuitaudit.pipeline.launch import BAD_INPUT
 
 INTERRUPTED = 130
 STUDY = "a study file (default: study.yaml if there is one here, else the built-in study)"

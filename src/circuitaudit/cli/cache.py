@@ -4,15 +4,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from circuitaudit import store
 from circuitaudit.digest import files_in
 from circuitaudit.errors import AuditError
-from circuitaudit.launch import lock
-from circuitaudit.plan import paths
-from circuitaudit.plan.build import build_plan, resolve
-from circuitaudit.plan.models import FileDigests
-from circuitaudit.plan.plan import Plan
-from circuitaudit.study_file import load_study
+from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.build import build_plan, resolve
+from circuitaudit.pipeline.launch import lock
+from circuitaudit.pipeline.models import FileDigests
+from circuitaudit.pipeline.plan import Plan
+from circuitaudit.storage import store
+from circuitaudit.study.file import load_study
 from circuitaudit.wording import counted, size
 
 

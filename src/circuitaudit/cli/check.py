@@ -9,11 +9,11 @@ from circuitaudit.circuits.parts import Circuit
 from circuitaudit.cli.studies import chosen_study
 from circuitaudit.locations import DEFAULT_STUDY
 from circuitaudit.models.tokenizer import Tokenizer
-from circuitaudit.plan import remarks
-from circuitaudit.plan.build import ResolvedStudy, build_plan, resolve
-from circuitaudit.plan.claims import ResolvedClaim
+from circuitaudit.pipeline import remarks
+from circuitaudit.pipeline.build import ResolvedStudy, build_plan, resolve
+from circuitaudit.pipeline.claims import ResolvedClaim
 from circuitaudit.report.terminal import new_console, plain
-from circuitaudit.study_file import load_study
+from circuitaudit.study.file import load_study
 from circuitaudit.tasks.prompts import Choice, Prompt
 from circuitaudit.wording import counted, size
 

@@ -5,12 +5,12 @@ from argparse import Namespace
 from circuitaudit.artifact.compare import TOLERANCE, compare
 from circuitaudit.artifact.unpack import contained_environment, unpack
 from circuitaudit.errors import AuditError
-from circuitaudit.launch import launch
-from circuitaudit.parquet import write_table
-from circuitaudit.plan.paths import RESULTS
+from circuitaudit.pipeline.launch import launch
+from circuitaudit.pipeline.paths import RESULTS
 from circuitaudit.report.cells import Grid
 from circuitaudit.report.terminal import new_console, plain, table
-from circuitaudit.tables import Tables
+from circuitaudit.storage.parquet import write_table
+from circuitaudit.storage.tables import Tables
 
 COMPARED = ("estimates", "scorecard")
 SHOWN = 40

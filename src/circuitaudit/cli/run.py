@@ -6,10 +6,10 @@ from pathlib import Path
 
 from circuitaudit.cli.studies import chosen_study
 from circuitaudit.errors import AuditError
-from circuitaudit.launch import BAD_INPUT, launch
 from circuitaudit.locations import PROFILES
-from circuitaudit.plan import paths
-from circuitaudit.plan.plan import Plan
+from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.launch import BAD_INPUT, launch
+from circuitaudit.pipeline.plan import Plan
 
 STUDY_SUFFIXES = (".yaml", ".yml", ".json")
 TAKE_A_FILE = ("--configfile", "--configfiles", "--profile", "--workflow-profile")

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 from circuitaudit.locations import results_folder
-from circuitaudit.plan import paths
-from circuitaudit.plan.plan import Plan
+from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.plan import Plan
 from circuitaudit.report.terminal import print_scorecard
-from circuitaudit.tables import SUMMARY, Tables
+from circuitaudit.storage.tables import SUMMARY, Tables
 
 
 def main(options: Namespace) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS, PUBLISHED_MODEL
 from circuitaudit.errors import AuditError, suggest
-from circuitaudit.launch import Study
+from circuitaudit.pipeline.launch import Study
 
 LOCAL_STUDY = Path("study.yaml")
 

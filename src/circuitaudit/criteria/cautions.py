@@ -7,7 +7,7 @@ from circuitaudit.criteria import consistency, necessity
 from circuitaudit.criteria.confounds import QUANTITIES
 from circuitaudit.criteria.judge import Judgement, Setup
 from circuitaudit.methods import reads_counterfactuals
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import listed, number, threshold
 
 SIGNIFICANCE, FEWEST_DRAWS = 0.05, 19

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.verdict import Verdict, not_finite, outcome
 from circuitaudit.methods import compared, family
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import listed, number, threshold
 
 QUANTITIES = {"necessity": "necessity", "sufficiency": "R"}

@@ -7,7 +7,7 @@ import pandas as pd
 from circuitaudit.analysis.estimates import Estimate, Estimates
 from circuitaudit.criteria import necessity, sufficiency
 from circuitaudit.criteria.verdict import Outcome, Verdict
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import counted, listed
 
 AXES = ("template", "seed", "checkpoint")

@@ -11,7 +11,7 @@ from circuitaudit.criteria import confounds, consistency, necessity, specificity
 from circuitaudit.criteria.specificity import Comparison
 from circuitaudit.criteria.summary import NO_TASK, summarise
 from circuitaudit.criteria.verdict import Verdict
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import interval, number
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from circuitaudit.analysis.estimates import Estimate, Estimates
 from circuitaudit.criteria.verdict import Verdict, outcome
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import number, threshold
 
 

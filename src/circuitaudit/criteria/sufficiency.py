@@ -2,7 +2,7 @@
 
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.verdict import Verdict, not_finite, outcome
-from circuitaudit.thresholds import Thresholds
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import number, threshold
 
 

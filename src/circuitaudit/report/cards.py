@@ -9,7 +9,7 @@ import pandas as pd
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.report.cells import Grid, estimate_in, shown, text
 from circuitaudit.report.findings import dissociation_findings, findings
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from circuitaudit.wording import CRITERIA, counted, number
 
 THRESHOLDS = {

@@ -17,7 +17,7 @@ from circuitaudit.report.settings_text import methods_sentences
 from circuitaudit.report.svg import svg
 from circuitaudit.report.tokens import corpus_views, method_views
 from circuitaudit.report.untested import gaps
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from circuitaudit.wording import CRITERIA, SCOPE_OF_AUDIT, counted
 
 TEMPLATES = Path(__file__).parent / "templates"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from circuitaudit.report.cards import Card, card, circuit_by_task_grid
 from circuitaudit.report.cells import Grid
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
 # An underscore inside a word, and a bracket that opens no link, are text already.

@@ -10,7 +10,7 @@ from circuitaudit.report.pdf import write_pdfs
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.settings_text import methods_sentences
 from circuitaudit.report.tex_text import slugs
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 
 
 def write_paper(tables: Tables, folder: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimate, Estimates
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 
 
 class ClaimResults:

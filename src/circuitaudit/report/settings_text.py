@@ -6,7 +6,7 @@ from circuitaudit.methods import DONORS, compared
 from circuitaudit.report.cells import text
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.untested import EVIDENCE_NAMES
-from circuitaudit.tables import Tables
+from circuitaudit.storage.tables import Tables
 from circuitaudit.wording import counted, listed, threshold
 
 METHODS = {

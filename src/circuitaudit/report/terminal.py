@@ -10,7 +10,7 @@ from rich.text import Text
 
 from circuitaudit.report.cards import card, cross_entropy_grid
 from circuitaudit.report.cells import Grid
-from circuitaudit.tables import SUMMARY, Tables
+from circuitaudit.storage.tables import SUMMARY, Tables
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
 COLOURS = {"pass": "green", "fail": "red", "untested": "yellow"}

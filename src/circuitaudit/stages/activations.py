@@ -4,13 +4,11 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from circuitaudit import store
 from circuitaudit.engine import cache
 from circuitaudit.engine.intervention import Side, intact
 from circuitaudit.engine.runner import Runner
 from circuitaudit.engine.weights import fingerprint, read_weights
 from circuitaudit.job import Job
-from circuitaudit.parquet import write_outputs
 from circuitaudit.stages.measuring import (
     job_backend,
     job_prompts,
@@ -18,6 +16,8 @@ from circuitaudit.stages.measuring import (
     score_table,
     scores_of,
 )
+from circuitaudit.storage import store
+from circuitaudit.storage.parquet import write_outputs
 
 BASELINES = {"intact": intact(), "counterfactual": intact("counterfactual")}
 

@@ -6,8 +6,8 @@ from circuitaudit.analysis import cross_entropy
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.sample import bootstrap_of
 from circuitaudit.job import Job
-from circuitaudit.parquet import read_cached, write_outputs
-from circuitaudit.schema import frame
+from circuitaudit.storage.parquet import read_cached, write_outputs
+from circuitaudit.storage.schema import frame
 
 
 def run(job: Job) -> None:

@@ -10,8 +10,8 @@ from circuitaudit.engine.intervention import intact, knockout
 from circuitaudit.engine.readers import CrossEntropy
 from circuitaudit.engine.runner import Runner
 from circuitaudit.job import Job
-from circuitaudit.parquet import write_outputs
 from circuitaudit.stages.measuring import job_circuit, job_runner
+from circuitaudit.storage.parquet import write_outputs
 
 
 def measure(runner: Runner, circuit: Circuit, method: str, ids: Sequence[int]) -> pd.DataFrame:

@@ -13,8 +13,8 @@ from circuitaudit.circuits.random import random_circuit
 from circuitaudit.circuits.stored import stored_circuit
 from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.parquet import write_outputs
-from circuitaudit.schema import frame
+from circuitaudit.storage.parquet import write_outputs
+from circuitaudit.storage.schema import frame
 
 
 def run(job: Job) -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from circuitaudit import store
 from circuitaudit.job import Job
 from circuitaudit.models.hub import fetch_weights
+from circuitaudit.storage import store
 
 
 def run(job: Job) -> None:

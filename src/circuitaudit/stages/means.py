@@ -4,10 +4,10 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from circuitaudit import store
 from circuitaudit.engine.means import compute_means
 from circuitaudit.job import Job
-from circuitaudit.parquet import read_cached
+from circuitaudit.storage import store
+from circuitaudit.storage.parquet import read_cached
 from circuitaudit.tasks.stored import from_table
 
 

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from circuitaudit import store
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.stored import stored_circuit
 from circuitaudit.engine.backend import Backend
@@ -24,7 +23,8 @@ from circuitaudit.errors import AuditError
 from circuitaudit.job import Job
 from circuitaudit.models.folder import weight_stamps
 from circuitaudit.models.shape import Shape
-from circuitaudit.parquet import read_cached, write_outputs
+from circuitaudit.storage import store
+from circuitaudit.storage.parquet import read_cached, write_outputs
 from circuitaudit.tasks.prompts import Prompts
 from circuitaudit.tasks.stored import from_table
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from circuitaudit import store
 from circuitaudit.job import Job
 from circuitaudit.report.paper import write_paper
-from circuitaudit.tables import SUMMARY, Tables
+from circuitaudit.storage import store
+from circuitaudit.storage.tables import SUMMARY, Tables
 
 
 def run(job: Job) -> None:

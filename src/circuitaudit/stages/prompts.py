@@ -7,7 +7,7 @@ from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
 from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.models.toy import toy_tokenizer
-from circuitaudit.parquet import write_outputs
+from circuitaudit.storage.parquet import write_outputs
 from circuitaudit.tasks.load import load_corpus, load_task
 from circuitaudit.tasks.stored import to_table
 

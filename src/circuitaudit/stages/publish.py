@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from circuitaudit import store
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.dissociation import dissociations
 from circuitaudit.job import Job
-from circuitaudit.parquet import FORMAT_VERSION, read_cached, write_table
 from circuitaudit.report.markdown import scorecard_markdown
-from circuitaudit.schema import columns, frame
-from circuitaudit.tables import Tables
+from circuitaudit.storage import store
+from circuitaudit.storage.parquet import FORMAT_VERSION, read_cached, write_table
+from circuitaudit.storage.schema import columns, frame
+from circuitaudit.storage.tables import Tables
 
 
 def run(job: Job) -> None:

@@ -9,8 +9,8 @@ from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.sample import Sample, bootstrap_of
 from circuitaudit.circuits.stored import stored_circuit, stored_matches
 from circuitaudit.job import Job
-from circuitaudit.parquet import read_cached, write_outputs
-from circuitaudit.schema import frame
+from circuitaudit.storage.parquet import read_cached, write_outputs
+from circuitaudit.storage.schema import frame
 
 
 class _Contexts:

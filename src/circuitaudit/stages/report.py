@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from circuitaudit import store
 from circuitaudit.job import Job
 from circuitaudit.report.html import report_html
-from circuitaudit.tables import Tables
+from circuitaudit.storage import store
+from circuitaudit.storage.tables import Tables
 
 
 def run(job: Job) -> None:

@@ -15,10 +15,10 @@ from circuitaudit.criteria.dissociation import circuit_by_task
 from circuitaudit.criteria.judge import Setup, judge_claim
 from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.parquet import read_cached, write_outputs
-from circuitaudit.schema import frame
+from circuitaudit.storage.parquet import read_cached, write_outputs
+from circuitaudit.storage.schema import frame
+from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.tasks.stored import from_table
-from circuitaudit.thresholds import Thresholds
 
 
 def run(job: Job) -> None:

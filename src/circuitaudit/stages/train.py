@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from circuitaudit import store
 from circuitaudit.job import Job
-from circuitaudit.training import train
+from circuitaudit.models.training import train
+from circuitaudit.storage import store
 
 
 def run(job: Job) -> None:

@@ -15,7 +15,6 @@ from circuitaudit.engine.runner import Runner
 from circuitaudit.errors import AuditError
 from circuitaudit.job import Job
 from circuitaudit.methods import DONORS
-from circuitaudit.parquet import read_cached, write_outputs
 from circuitaudit.stages import ablate, confounds, cross_entropy, nodes, random_baseline, restore
 from circuitaudit.stages.activations import BASELINES
 from circuitaudit.stages.measuring import (
@@ -26,6 +25,7 @@ from circuitaudit.stages.measuring import (
     job_prompts,
     scores_of,
 )
+from circuitaudit.storage.parquet import read_cached, write_outputs
 
 SAMPLE_ROWS = 4
 # As a share of the values' size, or of 1 if they are smaller. The library always runs in float32.

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError, Problems
-from circuitaudit.file_kinds import file_kind
+from circuitaudit.study import limits
+from circuitaudit.study.file_kinds import file_kind
+from circuitaudit.study.task import Metric
 from circuitaudit.tasks import json_tables
 from circuitaudit.tasks.columns import AUTO_CIRCUIT, Layout, canonical, find_layout, is_known
 from circuitaudit.tasks.delimited import read_delimited
 from circuitaudit.tasks.parquet import read_parquet
 from circuitaudit.tasks.records import RowReader, check_splits, describe_leading_space
-from circuitaudit.tasks.rows import Metric, Task
+from circuitaudit.tasks.rows import Task
 from circuitaudit.tasks.tables import Table
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

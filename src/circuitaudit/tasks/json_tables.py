@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitaudit.errors import AuditError, Problems
-from circuitaudit.json_text import parse_json
+from circuitaudit.study.json_text import parse_json
 from circuitaudit.tasks.cells import whole_number
 from circuitaudit.tasks.rows import POSITION_NAME
 from circuitaudit.tasks.tables import Record, Table, within_row_limit

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 from circuitaudit.models.tokenizer import Tokenizer
+from circuitaudit.study import limits
 from circuitaudit.tasks.builtin import generate
 from circuitaudit.tasks.encode import EncodedTask, encode_task
 from circuitaudit.tasks.files import read_task

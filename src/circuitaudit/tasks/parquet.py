@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError
+from circuitaudit.study import limits
 from circuitaudit.tasks.tables import Record, Table, check_row_count
 
 BATCH_ROWS = 256

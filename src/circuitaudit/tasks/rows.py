@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from circuitaudit.study.task import Metric
+
 POSITION_NAME = re.compile(r"[A-Za-z0-9_-]+")
 
-Metric = Literal["logit_diff", "prob_diff", "answer_prob", "accuracy"]
 Split = Literal["test", "discovery"]
 Text = str | tuple[int, ...]  # text, or token ids that must not be tokenised again
 Answer = str | int  # text with its prefix already in front, or a token id

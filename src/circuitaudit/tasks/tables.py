@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError
+from circuitaudit.study import limits
 
 Item = TypeVar("Item")
 

@@ -8,9 +8,10 @@ from random import Random
 from typing import Any
 
 from circuitaudit.errors import AuditError
-from circuitaudit.limits import PROMPT_ROWS
 from circuitaudit.models.tokenizer import Tokenizer
-from circuitaudit.tasks.rows import Metric, Row, Split, Task
+from circuitaudit.study.limits import PROMPT_ROWS
+from circuitaudit.study.task import Metric
+from circuitaudit.tasks.rows import Row, Split, Task
 
 COUNTERFACTUAL = "counterfactual"
 

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from circuitaudit.errors import AuditError
-from circuitaudit.parquet import read_table
-from circuitaudit.schema import TABLES
+from circuitaudit.storage.parquet import read_table
+from circuitaudit.storage.schema import TABLES
 
 PER_PROMPT = ("prompt_scores", "ce_tokens", "corpus_tokens")  # the large ones
 SUMMARY = tuple(name for name in TABLES if name not in PER_PROMPT)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from circuitaudit.errors import AuditError, suggest
-from circuitaudit.study import Study
-from circuitaudit.yaml_text import load_yaml
+from circuitaudit.study.study import Study
+from circuitaudit.study.yaml_text import load_yaml
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from circuitaudit import store
 from circuitaudit.errors import AuditError
 from circuitaudit.job import Job
+from circuitaudit.storage import store
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"circuitaudit.format_version"

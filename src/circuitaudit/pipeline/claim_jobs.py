@@ -9,13 +9,14 @@ from circuitaudit.circuits.parts import Circuit
 from circuitaudit.digest import digest
 from circuitaudit.job import Job
 from circuitaudit.methods import CORPUS_METHODS, reads_counterfactuals
-from circuitaudit.plan.claims import ResolvedClaim, ResolvedReplica, Subject
-from circuitaudit.plan.dataset import Dataset
-from circuitaudit.plan.description import scorecard_settings
-from circuitaudit.plan.draws import DrawRanges
-from circuitaudit.plan.graph import Graph
-from circuitaudit.plan.inputs import PromptSet, ResolvedTask
-from circuitaudit.study import Proposal, Study
+from circuitaudit.pipeline.claims import ResolvedClaim, ResolvedReplica, Subject
+from circuitaudit.pipeline.dataset import Dataset
+from circuitaudit.pipeline.description import scorecard_settings
+from circuitaudit.pipeline.draws import DrawRanges
+from circuitaudit.pipeline.graph import Graph
+from circuitaudit.pipeline.inputs import PromptSet, ResolvedTask
+from circuitaudit.study.circuit import Proposal
+from circuitaudit.study.study import Study
 
 Datasets = Callable[[Subject, PromptSet], Dataset]
 Runs = dict[str, list[str]]  # score tables by method

@@ -6,12 +6,12 @@ from typing import Any
 
 from circuitaudit.job import Job, package_versions
 from circuitaudit.methods import DONORS, family
-from circuitaudit.plan import resources
-from circuitaudit.plan.draws import DrawRanges
-from circuitaudit.plan.graph import Graph
-from circuitaudit.plan.inputs import PromptSet
-from circuitaudit.plan.models import Model
-from circuitaudit.study import Study
+from circuitaudit.pipeline import resources
+from circuitaudit.pipeline.draws import DrawRanges
+from circuitaudit.pipeline.graph import Graph
+from circuitaudit.pipeline.inputs import PromptSet
+from circuitaudit.pipeline.models import Model
+from circuitaudit.study.study import Study
 
 Shard = tuple[int, int, int]  # start, stop and tokens
 

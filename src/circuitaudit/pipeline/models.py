@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from circuitaudit import store
 from circuitaudit.digest import content_digest, digest
 from circuitaudit.errors import AuditError
 from circuitaudit.models import toy
@@ -17,7 +16,8 @@ from circuitaudit.models.folder import WEIGHT_FORMATS, read_json, weight_files, 
 from circuitaudit.models.hub import fetch_description
 from circuitaudit.models.shape import Shape, read_shape
 from circuitaudit.models.tokenizer import TOKENIZER_FILES, Tokenizer
-from circuitaudit.study import ModelSpec
+from circuitaudit.storage import store
+from circuitaudit.study.model import ModelSpec
 
 STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d+)")
 REMEMBERED_BYTES = 8 * 1024**2  # smaller files are hashed every time

@@ -11,10 +11,10 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from circuitaudit import store
 from circuitaudit.errors import AuditError
 from circuitaudit.locations import SNAKEFILE
-from circuitaudit.plan.paths import RESULTS
+from circuitaudit.pipeline.paths import RESULTS
+from circuitaudit.storage import store
 
 BAD_INPUT = 2  # the exit status
 MAILBOX = "CIRCUITAUDIT_MAILBOX"  # a folder, with the request and any problems

@@ -5,9 +5,9 @@ from typing import Any
 
 from circuitaudit.digest import digest
 from circuitaudit.job import Job
-from circuitaudit.plan import paths
-from circuitaudit.plan.code import code_digest
-from circuitaudit.plan.resources import TABLE_JOB
+from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.code import code_digest
+from circuitaudit.pipeline.resources import TABLE_JOB
 
 
 class Graph:

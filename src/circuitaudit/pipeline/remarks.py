@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from circuitaudit.circuits.catalogue import PUBLISHED_MODEL
-from circuitaudit.plan.claims import ResolvedClaim
-from circuitaudit.study import Engine
+from circuitaudit.pipeline.claims import ResolvedClaim
+from circuitaudit.study.model import Engine
 from circuitaudit.wording import counted
 
 SMALLEST_GROUP = 5

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError
+from circuitaudit.study import limits
 
 MERGE = "tag:yaml.org,2002:merge"
 

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from circuitaudit.errors import AuditError, Problems
-from circuitaudit.plan import remarks
-from circuitaudit.plan.claim_jobs import ClaimJobs
-from circuitaudit.plan.claims import ClaimResolver, ResolvedClaim, Subject
-from circuitaudit.plan.dataset import Dataset
-from circuitaudit.plan.draws import DrawRanges
-from circuitaudit.plan.graph import Graph
-from circuitaudit.plan.inputs import Inputs, PromptSet
-from circuitaudit.plan.models import FileDigests, Model, Models
-from circuitaudit.plan.plan import Plan
-from circuitaudit.study import Study
-from circuitaudit.study_file import StudyFile
+from circuitaudit.pipeline import remarks
+from circuitaudit.pipeline.claim_jobs import ClaimJobs
+from circuitaudit.pipeline.claims import ClaimResolver, ResolvedClaim, Subject
+from circuitaudit.pipeline.dataset import Dataset
+from circuitaudit.pipeline.draws import DrawRanges
+from circuitaudit.pipeline.given_circuits import GivenCircuits
+from circuitaudit.pipeline.graph import Graph
+from circuitaudit.pipeline.inputs import Inputs, PromptSet
+from circuitaudit.pipeline.models import FileDigests, Model, Models
+from circuitaudit.pipeline.plan import Plan
+from circuitaudit.pipeline.study_folder import StudyFolder
+from circuitaudit.study.file import StudyFile
+from circuitaudit.study.study import Study
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class ResolvedStudy:
 def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     """Finds every fault that can be found without running a model."""
     models, problems, claims = Models(source.folder, digests), Problems(), []
-    inputs = Inputs(source, models)
-    resolver = ClaimResolver(models, inputs, source.study.engine.backend)
+    folder = StudyFolder(source.folder)
+    inputs = Inputs(folder, source.study.tasks, models)
+    resolver = ClaimResolver(models, inputs, GivenCircuits(folder), source.study.engine.backend)
     seen: set[str] = set()
     for name, spec in source.study.claims.items():
         try:
@@ -51,7 +54,7 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
         "tasks": {name: spec for name, spec in inputs.tasks.items() if name in used},
     }
     return ResolvedStudy(
-        source.study.model_copy(update=filled), source.folder, claims, inputs.files, models
+        source.study.model_copy(update=filled), source.folder, claims, folder.files, models
     )
 
 

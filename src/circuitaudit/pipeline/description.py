@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
-from circuitaudit.plan import remarks
-from circuitaudit.plan.claims import ResolvedClaim
-from circuitaudit.study import Engine, Study
+from circuitaudit.pipeline import remarks
+from circuitaudit.pipeline.claims import ResolvedClaim
+from circuitaudit.study.model import Engine
+from circuitaudit.study.study import Study
 
 
 def scorecard_settings(claim: ResolvedClaim, study: Study) -> dict[str, Any]:

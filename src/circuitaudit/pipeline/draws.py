@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from circuitaudit.plan import paths
+from circuitaudit.pipeline import paths
 
 NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)\.parquet")
 

@@ -3,7 +3,7 @@
 from math import ceil
 
 from circuitaudit.models.shape import Shape
-from circuitaudit.study import Engine
+from circuitaudit.study.model import Engine
 
 MB = 1024**2
 TABLE_JOB = {"threads": 1, "mem_mb": 1000, "runtime": 30, "gpu": 0}

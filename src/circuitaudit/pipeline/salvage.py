@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from circuitaudit import store
-from circuitaudit.execute import failure_in, run_stage
 from circuitaudit.job import Job, paths_in
-from circuitaudit.plan.plan import PARTIAL, Plan
+from circuitaudit.pipeline.execute import failure_in, run_stage
+from circuitaudit.pipeline.plan import PARTIAL, Plan
+from circuitaudit.storage import store
 
 
 def salvage(plan: Plan) -> list[str]:

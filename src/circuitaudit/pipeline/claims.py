@@ -6,9 +6,11 @@ from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.errors import AuditError, Problems, suggest
 from circuitaudit.methods import EDGE_DEFAULTS, NODE_DEFAULTS
-from circuitaudit.plan.inputs import Inputs, PromptSet, ResolvedTask
-from circuitaudit.plan.models import Model, Models
-from circuitaudit.study import CircuitSpec, Claim, Control, Proposal, Replica
+from circuitaudit.pipeline.given_circuits import GivenCircuits
+from circuitaudit.pipeline.inputs import Inputs, PromptSet, ResolvedTask
+from circuitaudit.pipeline.models import Model, Models
+from circuitaudit.study.circuit import CircuitSpec, Proposal
+from circuitaudit.study.claim import Claim, Control, Replica
 from circuitaudit.tasks.builtin import BUILTIN_TASKS
 
 
@@ -49,7 +51,10 @@ class ResolvedClaim:
 
 
 class ClaimResolver:
-    def __init__(self, models: Models, inputs: Inputs, backend: str) -> None:
+    def __init__(
+        self, models: Models, inputs: Inputs, circuits: GivenCircuits, backend: str
+    ) -> None:
+        self._circuits = circuits
         self._models, self._inputs, self._backend = models, inputs, backend
 
     def resolve(self, name: str, spec: Claim) -> ResolvedClaim:
@@ -62,7 +67,7 @@ class ClaimResolver:
         with problems.at("task"):
             task = self._inputs.task(spec.task, model)
         with problems.at("circuit"):
-            spec = spec.model_copy(update={"circuit": self._inputs.explicit(spec.circuit)})
+            spec = spec.model_copy(update={"circuit": self._circuits.explicit(spec.circuit)})
             circuit = self._circuit(spec.circuit, model, task)
         with problems.at("model"):
             backend = model.backend(self._backend, _is_edges(circuit))
@@ -102,7 +107,7 @@ class ClaimResolver:
                     "`split` column with `discovery` and `test`."
                 )
             return spec.propose
-        circuit = self._inputs.circuit(spec, model.shape)
+        circuit = self._circuits.circuit(spec, model.shape)
         known = sorted(task.main.prompts.positions) if task else circuit.positions
         if unknown := sorted(circuit.positions.difference(known)):
             raise AuditError(
@@ -123,7 +128,7 @@ class ClaimResolver:
             names = {own.model.label}
             for index, replica in enumerate(listed):
                 with problems.at(f"replicas.{axis}s[{index}]"):
-                    circuit = replica.circuit and self._inputs.explicit(replica.circuit)
+                    circuit = replica.circuit and self._circuits.explicit(replica.circuit)
                     subject = self._replica(axis, replica, circuit, spec, own)
                     name = wanted = replica.name or subject.model.label
                     copy = 1

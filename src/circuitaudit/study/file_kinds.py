@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from circuitaudit import limits
 from circuitaudit.errors import AuditError
+from circuitaudit.study import limits
 
 FileKind = Literal["pickle", "spreadsheet", "parquet", "zip", "text"]
 

@@ -16,17 +16,17 @@ from typing import Any
 import psutil
 from snakemake.io import ancient, directory
 
-from circuitaudit import launch, store
 from circuitaudit.errors import AuditError
-from circuitaudit.execute import explain
 from circuitaudit.job import Job, paths_in
 from circuitaudit.locations import DEFAULT_STUDY
 from circuitaudit.models.folder import weight_files
-from circuitaudit.plan import paths
-from circuitaudit.plan.build import build_plan, resolve
-from circuitaudit.plan.models import FileDigests
-from circuitaudit.plan.plan import Plan
-from circuitaudit.study_file import load_study
+from circuitaudit.pipeline import launch, paths
+from circuitaudit.pipeline.build import build_plan, resolve
+from circuitaudit.pipeline.execute import explain
+from circuitaudit.pipeline.models import FileDigests
+from circuitaudit.pipeline.plan import Plan
+from circuitaudit.storage import store
+from circuitaudit.study.file import load_study
 
 STALE = paths.RESULTS / store.SEALS / "stale"
 FOLDER_OUTPUTS = ("checkpoints", "paper")
@@ -157,7 +157,7 @@ class Audit:
             print_results(paths.CE_DELTA if self.plan.only else paths.RESULTS)
 
     def on_error(self) -> None:
-        from circuitaudit.salvage import salvage
+        from circuitaudit.pipeline.salvage import salvage
 
         with _plain_errors():
             launch.tell(AuditError(*salvage(self.plan)))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from circuitaudit.schema import TABLES
+from circuitaudit.storage.schema import TABLES
 
 RESULTS = Path("results")
 PLAN = RESULTS / "measurements" / "plan.json"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from circuitaudit import store
 from circuitaudit.errors import AuditError
 from circuitaudit.job import Job, paths_in
-from circuitaudit.plan import paths
+from circuitaudit.pipeline import paths
+from circuitaudit.storage import store
 
 PARTIAL = "-partial"  # ends the key of results that lack a failed claim
 

@@ -1,0 +1,1 @@
+"""Atomic files, their checksums, and the published tables."""

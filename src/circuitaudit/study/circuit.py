@@ -1,0 +1,48 @@
+"""The keys of a circuit."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from circuitaudit.study.section import Positive, Section
+
+Rank = Literal["absolute", "signed"]
+
+
+class Proposal(Section):
+    top: Positive | None = None
+    threshold: float | None = None
+    mlps: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        return self._exactly_one("top", "threshold")
+
+
+class CircuitSpec(Section):
+    parts: list[Any] | None = None
+    roles: dict[str, list[Any]] | None = None
+    file: str | None = None
+    builtin: str | None = None
+    name: str | None = None  # a built-in's or a file's, until the study's folder settles which
+    propose: Proposal | None = None
+    top: Positive | None = None
+    threshold: float | None = None
+    rank: Rank = "absolute"
+    audit_as: Literal["nodes", "edges"] | None = Field(default=None, alias="as")
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"name": value}
+        return {"parts": [value]} if isinstance(value, float) else _parts(value)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name is None:
+            self._exactly_one("parts", "roles", "file", "builtin", "propose")
+        return self._only_with("file", "top", "threshold", "rank", "audit_as")
+
+
+def _parts(value: Any) -> Any:
+    return {"parts": value} if isinstance(value, list | tuple) else value
