@@ -51,6 +51,15 @@ def parser() -> argparse.ArgumentParser:
     run.epilog = f"STUDY is {STUDY}. Other flags, such as -n or --profile slurm, go to Snakemake."
     add_directory(run)
     run.add_argument("-c", "--cores", help="how many cores to use (default: all)")
+    run.add_argument(
+        "--quick", action="store_true", help="use fewer prompts and draws, for trying things"
+    )
+    run.add_argument(
+        "--verbose",
+        action="count",
+        default=0,
+        help="show Snakemake's log in place of the progress bar; twice, its debugging too",
+    )
     run.add_argument("--tasks", nargs="+", help="audit the built-in claims of these tasks")
     run.add_argument("--metric", choices=["ce_delta"], help="run the cross-entropy stage alone")
     add_one_off(run)

@@ -13,6 +13,19 @@ from circuitaudit.pipeline.launch import Study
 LOCAL_STUDY = Path("study.yaml")
 
 
+def study_and_overrides(
+    file: Path | None, options: Namespace, has_configfile: bool = False
+) -> tuple[Study, dict[str, Any]]:
+    """The study to run, and the keys that the flags set over it."""
+    study = file if has_configfile else chosen_study(file, options, options.tasks)
+    overrides: dict[str, Any] = {}
+    if options.metric == "ce_delta":
+        overrides["only"] = "ce_delta"
+    if options.quick:
+        overrides["quick"] = True
+    return study, overrides
+
+
 def chosen_study(
     file: Path | None, options: Namespace, tasks: Sequence[str] | None = None
 ) -> Study:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -33,6 +34,17 @@ def print_results(folder: Path) -> None:
         print_cross_entropy(Tables.read(folder, ["estimates", "cross_entropy"]))
     else:
         print_scorecard(Tables.read(folder, SUMMARY))
+
+
+def print_claim(name: str, scorecard_rows: pd.DataFrame) -> None:
+    """A claim's verdicts in two lines, as soon as it has them."""
+    console = new_console()
+    console.print(plain(f"{name}: {scorecard_rows['summary'].iloc[0]}", "bold"), soft_wrap=True)
+    outcomes = []
+    for row in scorecard_rows.to_dict("records"):
+        outcome = "inconclusive" if row["decisive"] is False else row["verdict"]
+        outcomes.append(plain(f"{row['criterion']} {outcome}", COLOURS.get(outcome, "yellow")))
+    console.print(plain("  ") + plain(", ").join(outcomes), soft_wrap=True)
 
 
 def print_scorecard(tables: Tables) -> None:
