@@ -9,6 +9,7 @@ from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.study import limits
+from circuitaudit.study.task import TaskSpec
 from circuitaudit.tasks.builtin import generate
 from circuitaudit.tasks.encode import EncodedTask, encode_task
 from circuitaudit.tasks.files import read_task
@@ -17,21 +18,20 @@ from circuitaudit.tasks.prompts import Prompt, Prompts
 WINDOW = 128
 
 
-def load_task(settings: Mapping[str, Any], tokenizer: Tokenizer, shape: Shape) -> EncodedTask:
-    """`settings` are an entry of the study's `tasks`, with an absolute `file`."""
-    if settings["builtin"]:
-        task = generate(settings["builtin"], tokenizer, settings["prompts"], settings["seed"])
-        chosen = {key: settings[key] for key in ("bos", "metric") if settings[key] is not None}
-        task = replace(task, **chosen)
+def load_task(
+    spec: TaskSpec | Mapping[str, Any], tokenizer: Tokenizer, shape: Shape
+) -> EncodedTask:
+    """The `file` of `spec` is an absolute path."""
+    if not isinstance(spec, TaskSpec):
+        spec = TaskSpec(**{**spec, "file": spec["file"] and str(spec["file"])})
+    if spec.builtin:
+        task = generate(spec.builtin, tokenizer, spec.prompts, spec.seed)
+        task = replace(task, **spec.model_dump(include={"bos", "metric"}, exclude_none=True))
     else:
-        keys = ("bos", "metric", "answer_prefix", "held_out", "columns")
-        task = read_task(Path(settings["file"]), **{key: settings[key] for key in keys})
+        keys = {"bos", "metric", "answer_prefix", "held_out", "columns"}
+        task = read_task(Path(spec.file or ""), **spec.model_dump(include=keys))
     return encode_task(
-        task,
-        tokenizer,
-        shape,
-        drop_unequal=settings["drop_unequal"],
-        trust_token_ids=settings["trust_token_ids"],
+        task, tokenizer, shape, drop_unequal=spec.drop_unequal, trust_token_ids=spec.trust_token_ids
     )
 
 

@@ -1,20 +1,36 @@
 """A task in one tokenizer's tokens: what the engine and the analysis see."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from circuitaudit.digest import digest
 
 Tokens = tuple[int, ...]
-Choice = tuple[Tokens, ...]  # a set of single tokens, or one answer of any length
+Choice = tuple[Tokens, ...]  # the members of an answer or a foil, each of any length
+
+
+def alignment(run: Tokens, other: Tokens, continuation: int = 0) -> list[int]:
+    """For each position of `run`, the position of `other` whose value it takes.
+
+    The shared start lines up, and so does the ending. Both texts are followed by the same
+    `continuation` tokens.
+    """
+    shift = len(other) - len(run)
+    positions = range(len(run) + continuation)
+    if not shift:
+        return list(positions)
+    most = min(len(run), len(other)) - 1
+    shared = next((at for at in range(most) if run[at] != other[at]), most)
+    return [at if at < shared else max(shared, at + shift) for at in positions]
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: Tokens
-    counterfactual: Tokens
-    answer: Choice = ()  # empty in a corpus
+    counterfactual: Tokens  # of any length; the prompt's own tokens where it has none
+    answer: Choice = ()  # empty in a corpus, and may be under `kl`
     foil: Choice = ()
     template: str = "all"
     cluster: str | None = None
@@ -26,16 +42,29 @@ class Prompt:
         """Prompts of one group share means and donors."""
         return len(self.tokens), self.template
 
-    @property
+    @cached_property
+    def answer_continuations(self) -> list[Tokens]:
+        """There is always one. Answers and foils of one token are read off the first."""
+        return _continuations(self.answer) or [()]
+
+    @cached_property
     def continuations(self) -> list[Tokens]:
-        """The tokens fed after the prompt: for the answer, then for a multi-token foil."""
-        answer = self.answer[0][:-1] if self.answer else ()
-        return [answer, self.foil[0][:-1]] if self.foil and len(self.foil[0]) > 1 else [answer]
+        """What is fed after the prompt in each of its sequences: for answers, then for foils."""
+        return self.answer_continuations + _continuations(self.foil)
 
     @property
     def size(self) -> int:
         """Tokens in all its sequences."""
         return sum(len(self.tokens) + len(more) for more in self.continuations)
+
+    @property
+    def mirrored(self) -> "Prompt":
+        """The row as the counterfactual's run sees it: the texts swapped, the positions moved."""
+        moved = alignment(self.tokens, self.counterfactual)
+        positions = {name: moved[at] for name, at in self.positions.items()}
+        return replace(
+            self, tokens=self.counterfactual, counterfactual=self.tokens, positions=positions
+        )
 
     @property
     def content(self) -> tuple[Any, ...]:
@@ -52,12 +81,18 @@ class Prompt:
         )
 
 
+def _continuations(choice: Choice) -> list[Tokens]:
+    """Members that differ only in their last token share a sequence."""
+    return list(dict.fromkeys(member[:-1] for member in choice if len(member) > 1))
+
+
 @dataclass(frozen=True)
 class Prompts:
     """Rows are sorted by content, so that their order in a file changes nothing."""
 
     rows: tuple[Prompt, ...]
     metric: str = "logit_diff"
+    has_counterfactuals: bool = True
 
     @property
     def positions(self) -> set[str]:
@@ -65,7 +100,12 @@ class Prompts:
 
     @property
     def is_corpus(self) -> bool:
-        return not self.rows[0].answer
+        return not self.rows[0].answer and self.metric != "kl"
+
+    @property
+    def has_foils(self) -> bool:
+        """Whether an answer can beat a foil, which accuracy and `keep` need."""
+        return bool(self.rows[0].foil)
 
     def digest(self) -> str:
         return digest(self.metric, [row.content for row in self.rows])

@@ -30,6 +30,7 @@ def to_table(prompts: Prompts, tokenizer: Tokenizer) -> pd.DataFrame:
             "position_indices": list(row.positions.values()),
             "pieces": pieces((row.tokens,)) + pieces(row.answer),
             "metric": prompts.metric,
+            "has_counterfactual": prompts.has_counterfactuals,
         }
         for row in prompts.rows
     )
@@ -49,4 +50,4 @@ def from_table(table: pd.DataFrame) -> Prompts:
         )
         for row in table.to_dict("records")
     )
-    return Prompts(rows, table["metric"].iloc[0])
+    return Prompts(rows, table["metric"].iloc[0], bool(table["has_counterfactual"].iloc[0]))
