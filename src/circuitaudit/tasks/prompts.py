@@ -36,6 +36,8 @@ class Prompt:
     cluster: str | None = None
     positions: Mapping[str, int] = field(default_factory=dict)
     text: str = ""
+    # Its values in the `breakdown` columns. They are not stored, so no model job depends on them.
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def group(self) -> tuple[int, str]:

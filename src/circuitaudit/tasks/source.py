@@ -28,6 +28,7 @@ class PromptSource(BaseModel):
     task: TaskSpec | None = None
     counterfactual: str | None = None  # the test rows with this one; None for the discovery rows
     corpus: Path | None = None
+    most: int | None = None  # rows
 
     def columns(self, content: str) -> Columns:
         """Reads the table again, and checks that it has the digest that it was planned with."""
@@ -40,9 +41,9 @@ class PromptSource(BaseModel):
 
     def _prompts(self, tokenizer: Tokenizer) -> Prompts:
         if self.corpus:
-            return load_corpus(self.corpus, tokenizer, self.shape)
+            return load_corpus(self.corpus, tokenizer, self.shape, self.most)
         assert self.task is not None
-        task = load_task(self.task, tokenizer, self.shape)
+        task = load_task(self.task, tokenizer, self.shape, self.most)
         # A counterfactual's column that has gone gives other rows, and so another digest.
         return task.test.get(self.counterfactual or "", task.discovery)
 

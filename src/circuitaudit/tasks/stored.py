@@ -1,14 +1,17 @@
 """Tokenised prompts as a table. A row's number is its `prompt_id` in every other table."""
 
 from functools import cache
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.tasks.prompts import Choice, Prompt, Prompts
 
+if TYPE_CHECKING:
+    from circuitaudit.models.tokenizer import Tokenizer
 
-def to_table(prompts: Prompts, tokenizer: Tokenizer) -> pd.DataFrame:
+
+def to_table(prompts: Prompts, tokenizer: "Tokenizer") -> pd.DataFrame:
     piece = cache(tokenizer.piece)
 
     def pieces(choice: Choice) -> list[str]:
