@@ -14,8 +14,6 @@ from circuitaudit.engine import layers, lens
 from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.readers import CrossEntropy, DirectEffectChange, Divergence, Score
 from circuitaudit.errors import AuditError
-from circuitaudit.models.architecture import UnsupportedError, read_architecture
-from circuitaudit.models.folder import read_json
 
 METHODS = ["zero", *tiny.MEANS, "resample", "resample_shuffled"]
 METRICS = ["logit_diff", "prob_diff", "answer_prob", "accuracy"]
@@ -105,29 +103,6 @@ def scores(name, folder, dtype="float32"):
 def test_implemented_options_match_transformers(tmp_path, family, options):
     folder = tiny.save_model(tmp_path, family, **options)
     np.testing.assert_allclose(scores("incremental", folder), scores("nnsight", folder), atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "named"),
-    [
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"hidden_act": "mish"}, "mish"),
-        ("llama", {"some_new_option": 0}, "some_new_option"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-    ],
-)
-def test_other_options_are_never_ignored(model_of, family, options, named):
-    with pytest.raises(UnsupportedError, match=named):
-        read_architecture(read_json(model_of(family) / "config.json") | options)
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_default_option_of_transformers_is_read(family):
-    config = transformers.AutoConfig.for_model(family).to_dict()
-    assert read_architecture(config).shape.model_type == family
 
 
 @pytest.mark.parametrize("name", ["incremental", "transformer_lens", "nnsight"])

@@ -15,6 +15,7 @@ from circuitaudit.models.folder import weight_files
 
 # Masks and frequencies that older checkpoints store beside the weights.
 BUFFERS = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|\.inv_freq$")
+WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
@@ -32,7 +33,21 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
                 f"{file} is damaged, or holds more than tensors ({type(error).__name__}). Delete "
                 "it, and download or save the model again."
             ) from None
-    return {name: tensor for name, tensor in tensors.items() if not BUFFERS.search(name)}
+    weights = {name: tensor for name, tensor in tensors.items() if not BUFFERS.search(name)}
+    return _of_text_decoder(weights)
+
+
+def _of_text_decoder(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Takes a multimodal wrapper's decoder out, under the names that it would have alone."""
+    if not any(WRAPPED.match(name) for name in weights):
+        return weights
+    decoder = {}
+    for name, tensor in weights.items():
+        if WRAPPED.match(name):
+            decoder[WRAPPED.sub("model.", name)] = tensor
+        elif name.endswith("lm_head.weight"):
+            decoder["lm_head.weight"] = tensor
+    return decoder
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:

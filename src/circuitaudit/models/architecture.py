@@ -1,10 +1,18 @@
-"""Reads a config.json for the incremental backend, and leaves no option unread."""
+"""Reads a config.json for the incremental backend.
+
+A key counts if the family's class in transformers reads it. Any other changes nothing there, and
+so nothing here.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
+from circuitaudit.models.config import decoder_config
 from circuitaudit.models.families import LAYOUTS, Layout
 from circuitaudit.models.shape import Shape, read_shape
+
+Config = dict[str, Any]
+Rope = dict[str, Any]  # the `rope_parameters` of transformers, complete
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -15,23 +23,10 @@ ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-LLAMA3_ROPE = {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
-
-# Keys that `Shape` reads, that the weights themselves show, or that change no forward pass.
-SETTLED = """
-    model_type vocab_size hidden_size n_embd num_attention_heads n_head num_hidden_layers n_layer
-    intermediate_size n_inner max_position_embeddings n_positions n_ctx is_encoder_decoder
-    attention_bias mlp_bias architectures transformers_version dtype torch_dtype use_cache
-    initializer_range bos_token_id eos_token_id pad_token_id id2label label2id problem_type
-    _name_or_path _num_labels _attn_implementation_autoset task_specific_params return_dict
-    output_attentions output_hidden_states output_past chunk_size_feed_forward is_decoder
-    gradient_checkpointing pretraining_tp reorder_and_upcast_attn max_window_layers
-    attention_dropout hidden_dropout classifier_dropout attn_pdrop embd_pdrop resid_pdrop
-    summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
-    n_special predict_special_tokens is_llama_config transformers.js_config
-"""
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 # Options that are implemented only when off.
-OFF = ("add_cross_attention", "rope_interleaved", "use_sliding_window", "use_mrope", "pruned_heads")
+OFF = ("add_cross_attention", "pruned_heads", "per_layer_config")
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class UnsupportedError(Exception):
@@ -46,67 +41,111 @@ class Architecture:
     activation: str
     norm_epsilon: float
     tied: bool
-    attention_scales: tuple[float, ...]  # by layer
-    rope: dict[str, Any] | None
+    attention_scales: tuple[float, ...]  # by layer, as are the next two
+    windows: tuple[int | None, ...]  # how many keys a query sees, its own included
+    ropes: tuple[Rope | None, ...]
+    attention_cap: float | None  # cap * tanh(score / cap), after the scale and before the mask
+    logit_cap: float | None  # the same, on the logits
+
+    @property
+    def rope(self) -> Rope | None:
+        return self.ropes[0]
 
 
-def read_architecture(config: dict[str, Any]) -> Architecture:
+def read_architecture(config: Config) -> Architecture:
     shape = read_shape(config)
+    config = decoder_config(config)
     kind = shape.model_type
     if kind not in LAYOUTS:
         raise UnsupportedError(f"the model type {kind}")
-    unread = {key: value for key, value in config.items() if key not in SETTLED.split()}
-    scale, by_layer, key_value_heads, rope = shape.head_width**-0.5, False, shape.heads, None
-    if kind == "gpt2":
-        activation = unread.pop("activation_function", "gelu_new")
-        epsilon = unread.pop("layer_norm_epsilon", 1e-5)
-        scale = scale if unread.pop("scale_attn_weights", True) else 1.0
-        by_layer = unread.pop("scale_attn_by_inverse_layer_idx", False)
-    elif kind == "gpt_neox":
-        activation = unread.pop("hidden_act", "gelu")
-        epsilon = unread.pop("layer_norm_eps", 1e-5)
-        unread.pop("use_parallel_residual", None)
-        rope = _rope(unread, "rotary_emb_base", share=unread.pop("rotary_pct", None), default=0.25)
-    else:
-        activation = unread.pop("hidden_act", "silu")
-        epsilon = unread.pop("rms_norm_eps", 1e-6)
-        key_value_heads = unread.pop("num_key_value_heads", None) or shape.heads
-        unread.pop("head_dim", None)
-        rope = _rope(unread, "rope_theta", share=1.0, default=1.0)
-    if kind == "qwen2":
-        unread.pop("sliding_window", None)  # read only under use_sliding_window
-        if set(unread.get("layer_types") or ()) <= {"full_attention"}:
-            unread.pop("layer_types", None)
-    tied = unread.pop("tie_word_embeddings", kind == "gpt2")
-    left = [f"{key}={value!r}" for key, value in unread.items() if value or key not in OFF]
-    if activation not in ACTIVATIONS:
-        left.append(f"the activation {activation}")
-    if left:
-        raise UnsupportedError(", ".join(left))
-    scales = tuple(scale / (layer + 1 if by_layer else 1) for layer in range(shape.layers))
+    if switched_on := [key for key in OFF if config.get(key)]:
+        raise UnsupportedError(", ".join(switched_on))
+    layer_types = _layer_types(config, shape)
+    is_grouped = kind not in ("gpt2", "gpt_neox")
+    epsilon_key = {"gpt2": "layer_norm_epsilon", "gpt_neox": "layer_norm_eps"}.get(kind)
     return Architecture(
-        shape, LAYOUTS[kind], key_value_heads, ACTIVATIONS[activation], epsilon, tied, scales, rope
+        shape=shape,
+        layout=LAYOUTS[kind],
+        key_value_heads=(is_grouped and config.get("num_key_value_heads")) or shape.heads,
+        activation=_activation(config),
+        norm_epsilon=config[epsilon_key or "rms_norm_eps"],
+        tied=bool(config["tie_word_embeddings"]),
+        attention_scales=_attention_scales(config, shape),
+        windows=tuple(config["sliding_window"] if t == SLIDING else None for t in layer_types),
+        ropes=tuple(_rope(config, layer_type) for layer_type in layer_types),
+        # Gemma 3's class has the key too, but its attention never applies it.
+        attention_cap=config["attn_logit_softcapping"] if kind == "gemma2" else None,
+        logit_cap=config.get("final_logit_softcapping") if kind.startswith("gemma") else None,
     )
 
 
-def _rope(
-    unread: dict[str, Any], base_key: str, share: float | None, default: float
-) -> dict[str, Any]:
-    """Gathers the rotary settings from their old and new spellings, which must agree."""
-    scaling, parameters = unread.pop("rope_scaling", None), unread.pop("rope_parameters", None)
-    if scaling and parameters and scaling != parameters:
-        raise UnsupportedError("rope_scaling beside different rope_parameters")
-    rope = dict(scaling or parameters or {})
-    for name, old, fallback in (
-        ("rope_theta", unread.pop(base_key, None), 10_000.0),
-        ("partial_rotary_factor", share, default),
-    ):
-        value = rope.setdefault(name, fallback if old is None else old)
-        if {old, unread.pop(name, None)} - {None, value}:
-            raise UnsupportedError(f"{name}={value} beside another value for it")
-    kind = rope.pop("rope_type", None) or rope.get("type", "default")
-    rope.pop("type", None)
-    extras = set(rope) - {"rope_theta", "partial_rotary_factor"}
-    if (kind, extras) not in (("default", set()), ("llama3", LLAMA3_ROPE)):
-        raise UnsupportedError(f"rotary scaling of type {kind} ({', '.join(sorted(extras))})")
+def _activation(config: Config) -> str:
+    kind = config["model_type"]
+    key = "hidden_activation" if kind.startswith("gemma") else "hidden_act"
+    name = config["activation_function" if kind == "gpt2" else key]
+    if name not in ACTIVATIONS:
+        raise UnsupportedError(f"the activation {name}")
+    return ACTIVATIONS[name]
+
+
+def _attention_scales(config: Config, shape: Shape) -> tuple[float, ...]:
+    is_gemma = shape.model_type.startswith("gemma")
+    scale = (config["query_pre_attn_scalar"] if is_gemma else shape.head_width) ** -0.5
+    if shape.model_type == "gpt2":
+        scale = scale if config["scale_attn_weights"] else 1.0
+        if config.get("scale_attn_by_inverse_layer_idx"):
+            return tuple(scale / (layer + 1) for layer in range(shape.layers))
+    return (scale,) * shape.layers
+
+
+def _layer_types(config: Config, shape: Shape) -> list[str]:
+    kind, layers = shape.model_type, range(shape.layers)
+    if kind == "mistral" and "layer_types" in config:
+        raise UnsupportedError("layer_types in a Mistral model")  # transformers takes another class
+    if kind in ("mistral", "phi3"):
+        return [SLIDING if config.get("sliding_window") else FULL for _ in layers]
+    if kind.startswith("qwen"):
+        has_window = config["use_sliding_window"] and config["sliding_window"]
+        sliding = [has_window and layer >= config["max_window_layers"] for layer in layers]
+    elif kind.startswith("gemma"):
+        has_window = config["sliding_window"]
+        period = 2 if kind == "gemma2" else config.get("sliding_window_pattern", 6)
+        sliding = [(layer + 1) % period for layer in layers]
+    else:
+        return [FULL for _ in layers]
+    types = config.get("layer_types") or [SLIDING if slides else FULL for slides in sliding]
+    known = {FULL, SLIDING} if has_window else {FULL}
+    if len(types) != shape.layers or not set(types) <= known:
+        raise UnsupportedError(f"these layer_types ({', '.join(sorted(set(types)))})")
+    return types
+
+
+def _rope(config: Config, layer_type: str) -> Rope | None:
+    """Gathers the rotary settings from their old and new spellings, as transformers ranks them."""
+    kind = config["model_type"]
+    if kind == "gpt2":
+        return None
+    scaling, parameters = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    given = scaling or parameters
+    base, share = config.get("rope_theta", 1e4), config.get("partial_rotary_factor", 1.0)
+    if kind == "gpt_neox":
+        base, share = config.get("rotary_emb_base", 1e4), config.get("rotary_pct", 0.25)
+    elif kind == "gemma3_text":
+        given = {"rope_type": "default"} | (parameters.get(layer_type) or {})
+        base = config.get("rope_local_base_freq", 1e4)
+        if layer_type == FULL:
+            given, base = given | scaling, config.get("rope_theta", 1e6)
+    rope = {"rope_theta": base, "partial_rotary_factor": share} | given
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if kind == "phi3" and rope["rope_type"] in ("su", "yarn"):
+        rope["rope_type"] = "longrope"
+    if rope["rope_type"] not in ROPE_TYPES or any(isinstance(v, dict) for v in rope.values()):
+        raise UnsupportedError(f"rotary scaling of type {rope['rope_type']}")
+    if kind not in ("gpt_neox", "phi3") and rope["partial_rotary_factor"] not in (None, 1):
+        raise UnsupportedError(f"partial_rotary_factor in a model of type {kind}")
+    rope["partial_rotary_factor"] = rope["partial_rotary_factor"] or 1.0
+    if rope["rope_type"] != "default":
+        rope["max_position_embeddings"] = config.get("max_position_embeddings", 2048)
+        key = "original_max_position_embeddings"
+        rope[key] = config.get(key) or rope.get(key) or rope["max_position_embeddings"]
     return rope

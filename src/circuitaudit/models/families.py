@@ -1,6 +1,6 @@
 """The model families that the incremental and nnsight backends know, by their module names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -9,16 +9,23 @@ class Layout:
     embedding: str
     blocks: str
     final_norm: str
-    attention_norm: str  # this and the rest are inside a block
+    attention_norm: str | None  # this and the rest are inside a block
     qkv: tuple[str, ...]  # one fused projection, or three
     attention_out: str
-    mlp_norm: str
+    mlp_norm: str | None
     mlp_in: tuple[str, ...]  # the gate comes first
     mlp_out: str
     position_embedding: str | None = None  # rotary where there is none
     rms_norm: bool = False
     qkv_by_head: bool = False  # fused as q0 k0 v0 q1 k1 v1 ...
     transposed: bool = False  # weights are [in, out]
+    attention_post_norm: str | None = None  # on the output projection's result, bias included
+    mlp_post_norm: str | None = None
+    qk_norms: tuple[str, str] | None = None  # on queries and keys, before they are rotated
+    qk_norms_by_head: bool = True  # or else over all heads together
+    fused_gate: bool = False  # `mlp_in` is one projection, whose first half is the gate
+    gain_offset: float = 0.0  # added to the stored gain of every norm
+    scaled_embedding: bool = False  # by the square root of the width
 
 
 LLAMA = Layout(
@@ -33,6 +40,15 @@ LLAMA = Layout(
     mlp_in=("mlp.gate_proj", "mlp.up_proj"),
     mlp_out="mlp.down_proj",
     rms_norm=True,
+)
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+POST_NORMED = replace(
+    LLAMA,
+    attention_post_norm="post_attention_layernorm",
+    mlp_post_norm="post_feedforward_layernorm",
+)
+GEMMA2 = replace(
+    POST_NORMED, mlp_norm="pre_feedforward_layernorm", gain_offset=1.0, scaled_embedding=True
 )
 
 LAYOUTS = {
@@ -65,4 +81,14 @@ LAYOUTS = {
     ),
     "llama": LLAMA,
     "qwen2": LLAMA,
+    "qwen3": replace(LLAMA, qk_norms=QK_NORMS),
+    "mistral": LLAMA,
+    "phi3": replace(
+        LLAMA, qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",), fused_gate=True
+    ),
+    "olmo2": replace(
+        POST_NORMED, attention_norm=None, mlp_norm=None, qk_norms=QK_NORMS, qk_norms_by_head=False
+    ),
+    "gemma2": GEMMA2,
+    "gemma3_text": replace(GEMMA2, qk_norms=QK_NORMS),
 }

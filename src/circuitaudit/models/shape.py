@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from circuitaudit.errors import AuditError
+from circuitaudit.models.config import decoder_config
 
 GATED_ACTIVATIONS = ("silu", "swish")
-PARALLEL_TYPES = ("gptj", "codegen", "phi", "cohere")
-ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "mpnet")
+GATED_TYPES = ("llama", "qwen", "gemma", "mistral", "olmo", "phi3")
+PARALLEL_TYPES = ("gpt_neox", "gptj", "codegen", "phi", "cohere")
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,8 @@ class Shape:
 
 def read_shape(config: dict[str, Any]) -> Shape:
     """Refuses anything but a causal language model."""
+    config = decoder_config(config)
     kind = str(config.get("model_type"))
-    classes = config.get("architectures") or []
-    causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
-    if config.get("is_encoder_decoder") or kind in ENCODER_TYPES or (classes and not causal):
-        raise AuditError(
-            f"this is not a causal language model (type {kind}, {', '.join(classes)}). An encoder "
-            "predicts no next token: name a decoder-only model, such as openai-community/gpt2."
-        )
 
     def size(*keys: str, default: int | None = None) -> int:
         value = next((config[key] for key in keys if config.get(key)), default)
@@ -62,17 +57,29 @@ def read_shape(config: dict[str, Any]) -> Shape:
             raise AuditError(f"its config.json (type {kind}) gives none of {', '.join(keys)}.")
         return value
 
-    width = size("hidden_size", "n_embd", "d_model")
-    heads = size("num_attention_heads", "n_head", "num_heads", "n_heads")
+    width = size("hidden_size", "n_embd", "d_model", "n_embed")
+    heads = size("num_attention_heads", "n_head", "num_heads", "n_heads", "attention_heads")
+    context = size("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", default=2048)
+    activation = config.get("hidden_act")
     return Shape(
         model_type=kind,
         layers=size("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
         heads=heads,
         width=width,
-        head_width=size("head_dim", default=width // heads),
+        # DeepSeek's values are of another width than its queries and keys.
+        head_width=size("v_head_dim", "head_dim", default=width // heads),
         mlp_width=size("intermediate_size", "n_inner", "ffn_dim", default=4 * width),
         vocabulary=size("vocab_size"),
-        context=size("max_position_embeddings", "n_positions", "n_ctx", default=2048),
-        parallel=bool(config.get("use_parallel_residual", kind in ("gpt_neox", *PARALLEL_TYPES))),
-        gated=kind in ("llama", "qwen2") or config.get("hidden_act") in GATED_ACTIVATIONS,
+        context=_short_context(config) or context,
+        parallel=bool(config.get("use_parallel_residual", kind in PARALLEL_TYPES)),
+        gated=kind.startswith(GATED_TYPES) or activation in GATED_ACTIVATIONS,
     )
+
+
+def _short_context(config: dict[str, Any]) -> int | None:
+    """Past this length LongRoPE turns every position differently, so padding would count."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if "long_factor" not in rope:
+        return None
+    key = "original_max_position_embeddings"
+    return config.get(key) or rope.get(key)

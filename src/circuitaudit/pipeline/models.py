@@ -11,7 +11,6 @@ from circuitaudit.digest import content_digest, digest
 from circuitaudit.errors import AuditError
 from circuitaudit.models import toy
 from circuitaudit.models.architecture import UnsupportedError, read_architecture
-from circuitaudit.models.families import LAYOUTS
 from circuitaudit.models.folder import WEIGHT_FORMATS, read_json, weight_files, weight_stamps
 from circuitaudit.models.hub import fetch_description
 from circuitaudit.models.shape import Shape, read_shape
@@ -19,6 +18,7 @@ from circuitaudit.models.tokenizer import TOKENIZER_FILES, Tokenizer
 from circuitaudit.storage import store
 from circuitaudit.study.model import ModelSpec
 
+PLAIN_TYPES = ("gpt2", "gpt_neox", "llama", "qwen2")
 STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d+)")
 REMEMBERED_BYTES = 8 * 1024**2  # smaller files are hashed every time
 
@@ -47,9 +47,9 @@ class Model:
                 f"the incremental backend does not implement {self.unsupported}. Set "
                 "`engine: {backend: auto}`."
             )
-        if setting == "nnsight" and self.shape.model_type not in LAYOUTS:
+        if setting == "nnsight" and self.shape.model_type not in PLAIN_TYPES:
             raise AuditError(
-                f"the nnsight backend knows the model types {', '.join(LAYOUTS)}, not "
+                f"the nnsight backend knows the model types {', '.join(PLAIN_TYPES)}, not "
                 f"{self.shape.model_type}. Set `engine: {{backend: auto}}`."
             )
         automatic = "transformer_lens" if self.unsupported else "incremental"
@@ -161,7 +161,10 @@ def _toy(spec: ModelSpec) -> Model:
 
 def _unsupported(config: dict[str, Any]) -> str:
     try:
-        read_architecture(config)
+        architecture = read_architecture(config)
     except UnsupportedError as error:
         return str(error)
-    return ""
+    kind = architecture.shape.model_type
+    scaling = (architecture.rope or {}).get("rope_type")
+    is_plain = scaling in (None, "default", "llama3") and not any(architecture.windows)
+    return "" if is_plain and kind in PLAIN_TYPES else f"the model type {kind}"

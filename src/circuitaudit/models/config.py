@@ -1,0 +1,100 @@
+"""Finds the text decoder's settings in a config.json, and fills in those that it leaves out."""
+
+from typing import Any
+
+from circuitaudit.errors import AuditError
+
+ENCODER_TYPES = (
+    "bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "mpnet", "modernbert",
+    "deberta", "deberta-v2", "clip", "siglip",
+)  # fmt: skip
+# The ends of the names of classes whose weights predict no next token.
+OTHER_HEADS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForMultipleChoice")
+
+_LLAMA = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_QWEN = _LLAMA | {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_GEMMA = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
+# What each family's class in transformers assumes. Gemma 3's published configs rely on it.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "gpt2": {
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "scale_attn_weights": True,
+        "tie_word_embeddings": True,
+    },
+    "gpt_neox": {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "tie_word_embeddings": False},
+    "llama": _LLAMA,
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "mistral": _LLAMA
+    | {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
+    "olmo2": _LLAMA | {"rms_norm_eps": 1e-5},
+    "phi3": _LLAMA
+    | {
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+    },
+    "gemma2": _GEMMA
+    | {
+        "vocab_size": 256000,
+        "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    "gemma3_text": _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072},
+}
+
+
+def decoder_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the model, or of the text decoder inside a multimodal wrapper."""
+    _refuse_other_models(config)
+    if isinstance(config.get("text_config"), dict):
+        config = _unwrapped(config)
+    return DEFAULTS.get(str(config.get("model_type")), {}) | config
+
+
+def _unwrapped(wrapper: dict[str, Any]) -> dict[str, Any]:
+    text = {"model_type": f"{wrapper.get('model_type')}_text"} | wrapper["text_config"]
+    if wrapper.get("model_type") == "gemma3":
+        # The wrapper owns the unembedding: it decides the tying, and caps no logits.
+        text["tie_word_embeddings"] = wrapper.get("tie_word_embeddings", True)
+        text["final_logit_softcapping"] = None
+    return text
+
+
+def _refuse_other_models(config: dict[str, Any]) -> None:
+    kind = str(config.get("model_type"))
+    classes = [str(name) for name in config.get("architectures") or []]
+    has_other_head = any(name.endswith(OTHER_HEADS) for name in classes)
+    text = config.get("text_config") or config
+    looks_ahead = text.get("use_bidirectional_attention") in (True, "all")
+    looks_ahead = looks_ahead or text.get("is_causal") is False
+    if config.get("is_encoder_decoder") or kind in ENCODER_TYPES or has_other_head or looks_ahead:
+        raise AuditError(
+            f"this is not a causal language model (type {', '.join([kind, *classes])}). It "
+            "predicts no next token: name a decoder-only model, such as openai-community/gpt2."
+        )
+    if config.get("quantization_config"):
+        raise AuditError(
+            "its weights are quantised (`quantization_config` in config.json), and an audit uses "
+            "weights as they were trained. Name the model that it was made from."
+        )

@@ -1,0 +1,70 @@
+"""Tiny random models of the newer families. Their windows and caps bite on six tokens."""
+
+import torch
+import transformers
+
+import tiny
+
+GEMMA = {
+    "head_dim": 16,
+    "sliding_window": 3,
+    "query_pre_attn_scalar": 5,
+    "final_logit_softcapping": 2.0,
+}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 300.0, "factor": 4.0},
+    },
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 50.0,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.5, 2.0],
+    "long_factor": [3.0, 5.0],
+}
+OPTIONS = {
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.0},
+    "gemma3_text": GEMMA3,
+    "gemma3": GEMMA3,
+    "qwen3": {
+        "head_dim": 16,
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "max_window_layers": 1,
+    },
+    "mistral": {"sliding_window": 3},
+    "olmo2": {"attention_bias": True},
+    "phi3": {
+        "sliding_window": 3,
+        "original_max_position_embeddings": 32,
+        "rope_parameters": LONGROPE,
+    },
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+
+def save_family(folder, family):
+    """`gemma3` is the multimodal wrapper around `gemma3_text`."""
+    if family != "gemma3":
+        return tiny.save_model(folder, family, **OPTIONS.get(family, {}))
+    config = transformers.Gemma3Config(
+        text_config=tiny.SIZES | tiny.GROUPED | GEMMA3, vision_config=VISION, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(0.0, 0.15)
+    model.save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    return folder
