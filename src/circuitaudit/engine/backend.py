@@ -1,5 +1,6 @@
 """The interface that every backend implements. B sequences of T tokens, padded on the right."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Protocol
 
@@ -11,6 +12,10 @@ from circuitaudit.models.shape import Shape
 
 Mask = NDArray[np.bool_]
 Index = NDArray[np.int64]
+# A kind and a number. `heads`, `mlp` and `pattern` go by layer, and `scale` by norm, the final one
+# last. `embeddings`, `final_stream` and `final_normed` are numbered 0.
+Site = tuple[str, int]
+Tap = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,13 @@ class Activations:
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def at(self, site: Site) -> Tensor:
+        """[B, T, the site's width]."""
+        kind, layer = site
+        if kind == "embeddings":
+            return self.embeddings
+        return {"heads": self.heads, "mlp": self.mlps}[kind][:, :, layer]
 
     def __getitem__(self, index: Tensor) -> "Activations":
         rows = (tensor.index_select(0, index.flatten()) for tensor in self.tensors().values())

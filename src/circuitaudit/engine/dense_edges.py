@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from circuitaudit.circuits.graph import existing_edges
-from circuitaudit.engine.backend import DirectPath, Edit
-from circuitaudit.engine.hooked import Site, Tap
+from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
 from circuitaudit.models.families import Layout
 from circuitaudit.models.shape import Shape
 
@@ -49,7 +48,7 @@ class DenseEdges:
 
     def taps(self) -> dict[Site, Tap]:
         taps: dict[Site, Tap] = {
-            ("embeddings", 0): partial(self._source, self.values.embeddings),
+            ("embeddings", 0): partial(self._source, self.values.at(("embeddings", 0))),
             ("final_stream", 0): partial(self._input, -1, self.shape.layers),
         }
         for layer in range(self.shape.layers):
@@ -60,7 +59,7 @@ class DenseEdges:
             taps["heads", layer] = partial(self._head_sources, layer)
             attended = layer if self.shape.parallel else layer + 1
             taps["mlp_stream", layer] = partial(self._input, mlp_target, attended)
-            taps["mlp", layer] = partial(self._source, self.values.mlps[:, :, layer])
+            taps["mlp", layer] = partial(self._source, self.values.at(("mlp", layer)))
         return taps
 
     def _source(self, replacement: Tensor, live: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ class DenseEdges:
         return live
 
     def _head_sources(self, layer: int, live: Tensor) -> Tensor:
-        heads, replacement = self.shape.heads, self.values.heads[:, :, layer].to(live.device)
+        heads, replacement = self.shape.heads, self.values.at(("heads", layer)).to(live.device)
         weights = self.path.attention_out[layer].float().chunk(heads, dim=1)
         for outputs, values in ((self.live, live), (self.replacements, replacement)):
             by_head = zip(values.float().chunk(heads, dim=-1), weights, strict=True)

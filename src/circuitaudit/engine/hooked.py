@@ -1,7 +1,7 @@
-"""What the TransformerLens and nnsight backends share: an edit as functions on named sites."""
+"""What the TransformerLens and nnsight backends share: a library's model with named sites."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from circuitaudit.engine.backend import Activations, DirectPath, Edit, Mask, Output, Readout
+from circuitaudit.engine.backend import Activations, DirectPath, Edit, Mask, Site, Tap
+from circuitaudit.engine.taps import HookedRun, record
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
-
-# A kind and a number. `heads`, `mlp` and `pattern` go by layer, and `scale` by norm, the final one
-# last. `embeddings`, `final_stream` and `final_normed` are numbered 0.
-Site = tuple[str, int]
-Tap = Callable[[Tensor], Tensor]
 
 
 def load_pretrained(folder: Path, device: str, dtype: torch.dtype) -> Any:
@@ -87,13 +83,10 @@ class HookedBackend(ABC):
     def by_layer(self, kind: str) -> list[Site]:
         return [(kind, layer) for layer in range(self.shape.layers)]
 
-    def record(self, tokens: Tensor, valid: Mask) -> Activations:
-        heads, mlps = self.by_layer("heads"), self.by_layer("mlp")
-        _, seen = self.forward(tokens, {}, [("embeddings", 0), *heads, *mlps])
-        stacked = (torch.stack([seen[site] for site in sites], 2) for sites in (heads, mlps))
-        return Activations(seen["embeddings", 0], *stacked)
+    def record(self, tokens: Tensor, valid: Mask, sites: Sequence[Site] = ()) -> Activations:
+        return record(self, tokens, valid, sites)
 
-    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> "HookedRun":
+    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> HookedRun:
         return HookedRun(self, tokens)
 
     def patterns(self, tokens: Tensor, valid: Mask) -> Tensor:
@@ -109,57 +102,14 @@ class HookedBackend(ABC):
         path, tokens = self._direct_path(), torch.arange(1, 5)[None]
         recorded = self.record(tokens, np.ones((1, 4), dtype=bool))
         logits, seen = self.forward(tokens, {}, [("final_stream", 0), ("final_normed", 0)], last=4)
-        total = recorded.embeddings.float() + recorded.mlps.float().sum(2)
+        total = recorded.at(("embeddings", 0)).float()
         for layer, weight in enumerate(path.attention_out):
-            total += recorded.heads[:, :, layer].float() @ weight.float().T
+            total = total + recorded.at(("mlp", layer)).float()
+            total = total + recorded.at(("heads", layer)).float() @ weight.float().T
         unembedded = seen["final_normed", 0].float() @ path.unembedding.float().T
-        tolerance = 1e-3 if recorded.heads.dtype == torch.float32 else 0.1
+        tolerance = 1e-3 if recorded.at(("heads", 0)).dtype == torch.float32 else 0.1
         for ours, theirs in ((total, seen["final_stream", 0]), (unembedded, logits)):
             ours, theirs = ours.diff(dim=1), theirs.float().diff(dim=1)
             if ours.shape != theirs.shape or (ours - theirs).norm() > tolerance * theirs.norm():
                 return None
         return path
-
-
-class HookedRun:
-    def __init__(self, backend: HookedBackend, tokens: Tensor) -> None:
-        self.backend, self.tokens = backend, tokens
-
-    @cached_property
-    def _scales(self) -> list[Tensor]:
-        sites = [("scale", norm) for norm in range(self.backend.norms)]
-        _, seen = self.backend.forward(self.tokens, {}, sites)
-        return [seen[site] for site in sites]
-
-    def read(self, edit: Edit | None, readout: Readout) -> Output:
-        backend, length = self.backend, self.tokens.shape[1]
-        sequence, position = np.divmod(readout.tokens, length)
-        keep = backend.by_layer("heads") if readout.heads else []
-        taps = self._taps(edit) if edit else {}
-        logits, seen = backend.forward(self.tokens, taps, keep, last=int(length - position.min()))
-        values = logits[sequence, position - length].float()
-        if readout.normalised:
-            values = values.log_softmax(-1)
-        if readout.picks:
-            values = values[readout.picks]
-        if not readout.heads:
-            return Output(values)
-        heads = torch.stack([seen[site][sequence, position] for site in keep], 1)
-        return Output(values, heads, self._scales[-1][sequence, position].float())
-
-    def _taps(self, edit: Edit) -> dict[Site, Tap]:
-        scales = self._scales if edit.frozen_norms else None
-        taps = {} if edit.edges is None else self.backend.edge_taps(edit, scales)
-        for norm, scale in enumerate(scales or []):
-            taps["scale", norm] = partial(_replace, np.ones(1, dtype=bool), scale)
-        for layer in np.flatnonzero(edit.heads.any((1, 2, 3))).tolist():
-            mask = edit.heads[layer].repeat(self.backend.shape.head_width, axis=-1)
-            taps["heads", layer] = partial(_replace, mask, edit.values.heads[:, :, layer])
-        for layer in np.flatnonzero(edit.mlps.any((1, 2))).tolist():
-            mask = edit.mlps[layer][..., None]
-            taps["mlp", layer] = partial(_replace, mask, edit.values.mlps[:, :, layer])
-        return taps
-
-
-def _replace(mask: Mask, replacement: Tensor, value: Tensor) -> Tensor:
-    return torch.where(torch.from_numpy(mask).to(value.device), replacement.to(value), value)

@@ -18,6 +18,7 @@ class Intervention:
     on: Side = "prompt"
     frozen_norms: bool = False
     also: tuple[Node, ...] = ()  # edited even where the complement leaves them live
+    rows: frozenset[int] | None = None  # the runner's rows to run; the others get NaN
 
 
 def intact(on: Side = "prompt") -> Intervention:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuitaudit.engine.backend import DirectPath, Edit
-from circuitaudit.engine.hooked import HookedBackend, Site, Tap, load_pretrained, unembed_in_float32
+from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
+from circuitaudit.engine.hooked import HookedBackend, load_pretrained, unembed_in_float32
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 

@@ -52,7 +52,11 @@ class Runner:
             return results
 
         by_batch = map_batches(measure_batch, self.backend, self.rows, self.batch_tokens)
-        return [np.concatenate(parts) for parts in zip(*by_batch, strict=True)]
+        results = [np.concatenate(parts) for parts in zip(*by_batch, strict=True)]
+        for intervention, values in zip(interventions, results, strict=True):
+            if intervention.rows is not None:
+                values[sorted(set(range(len(self.rows))) - intervention.rows)] = np.nan
+        return results
 
     def donors(self, row: Prompt) -> list[Tokens]:
         """Counterfactuals of other rows of the group, chosen by the seed and the row's content."""

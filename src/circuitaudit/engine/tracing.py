@@ -9,9 +9,9 @@ import nnsight
 import torch
 from torch import Tensor
 
-from circuitaudit.engine.backend import DirectPath, Edit
+from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
 from circuitaudit.engine.dense_edges import DenseEdges, ungroup_attention
-from circuitaudit.engine.hooked import HookedBackend, Site, Tap, load_pretrained, unembed_in_float32
+from circuitaudit.engine.hooked import HookedBackend, load_pretrained, unembed_in_float32
 from circuitaudit.errors import AuditError
 from circuitaudit.models.families import LAYOUTS
 from circuitaudit.models.shape import Shape
