@@ -7,8 +7,15 @@ Method = Literal["zero", "mean", "mean_clean", "mean_global", "resample", "resam
 
 NODE_DEFAULTS: tuple[Method, ...] = ("mean", "resample", "zero")
 EDGE_DEFAULTS: tuple[Method, ...] = ("resample", "mean", "zero")
+NO_COUNTERFACTUAL_DEFAULTS: tuple[Method, ...] = ("mean_global", "resample_shuffled", "zero")
 CORPUS_METHODS: tuple[Method, ...] = ("zero", "mean_global")
 DONORS = 5
+
+
+def default_methods(is_edges: bool, has_counterfactuals: bool) -> tuple[Method, ...]:
+    if not has_counterfactuals:
+        return NO_COUNTERFACTUAL_DEFAULTS
+    return EDGE_DEFAULTS if is_edges else NODE_DEFAULTS
 
 
 def family(method: str) -> str:
