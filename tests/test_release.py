@@ -1,0 +1,100 @@
+"""What version 0.1.0 stored, and a program written against it. tests/stored/README.md has both."""
+
+import json
+import runpy
+import shutil
+import sys
+import zipfile
+
+import pandas as pd
+import pytest
+
+import audits
+import circuitaudit
+from circuitaudit.artifact.compare import compare
+from circuitaudit.artifact.unpack import unpack
+from circuitaudit.cli import main
+from circuitaudit.storage import schema
+from circuitaudit.storage.tables import Tables
+from circuitaudit.study.file import load_study
+from commands import ROOT, call
+
+RELEASE = ROOT / "tests/stored/release-0.1.0"
+CLAIMS = ["true_circuit", "edges", "proposed", "whole_model"]
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "here"))
+    return tmp_path / "here"
+
+
+def test_its_tables_open_whole():
+    results = circuitaudit.load(RELEASE)
+    paths = list(RELEASE.glob("results/*.parquet"))
+    assert len(paths) == 14
+    for path in paths:
+        stored = pd.read_parquet(path)
+        assert len(stored), path.name
+        table = results.table(path.stem)
+        pd.testing.assert_frame_equal(table[stored.columns], stored)
+        assert set(table.columns) == {"claim", *schema.columns(path.stem)}
+    for shown in (repr(results), results._repr_html_()):
+        assert all(name in shown for name in CLAIMS)
+
+
+def test_tables_and_columns_that_were_added_since_are_filled_in(monkeypatch):
+    monkeypatch.setitem(schema.TABLES, "later", "size:i")
+    monkeypatch.setitem(schema.TABLES, "matches", schema.TABLES["matches"] + " kind rank:i")
+    tables = Tables.read(RELEASE / "results", ["later", "matches"])
+    assert tables["later"].empty and list(tables["later"]) == ["claim", "size"]
+    assert tables["matches"][["kind", "rank"]].isna().all(axis=None)
+
+
+def test_a_table_that_was_lost_is_not_taken_for_one_added_since(here, monkeypatch):
+    monkeypatch.setitem(schema.TABLES, "later", "size:i")
+    (here / "results/.seals/later.parquet.json").write_text("{}")
+    with pytest.raises(circuitaudit.AuditError, match=r"later\.parquet is missing"):
+        Tables.read(here / "results", ["scorecard", "later"])
+
+
+def test_show_prints_it(here, capsys):
+    for flags in ([], ["--full"]):
+        assert main(["show", *flags]) == 0
+        printed = capsys.readouterr()
+        assert all(name in printed.out for name in CLAIMS) and not printed.err
+    assert main(["show", "--json"]) == 0
+    verdicts = [row["verdict"] for row in json.loads(capsys.readouterr().out)]
+    assert verdicts == pd.read_parquet("results/scorecard.parquet")["verdict"].tolist()
+
+
+@pytest.mark.slow
+def test_it_packs_with_its_report_and_paper(here):
+    assert main(["pack", "again.zip"]) == 0
+    before, after = (zipfile.ZipFile(name) for name in ("artifact.zip", "again.zip"))
+    assert set(before.namelist()) <= set(after.namelist())
+    for name in before.namelist():
+        if not name.startswith("results/") or name.endswith(".parquet"):
+            assert before.read(name) == after.read(name), name
+    assert all(name in after.read("results/report.html").decode() for name in CLAIMS)
+
+
+@pytest.mark.slow
+def test_its_artifact_gives_the_same_point_estimates(tmp_path):
+    artifact = unpack(RELEASE / "artifact.zip", tmp_path)
+    packed = Tables.read(artifact / "results")
+    comparison = compare(packed, audits.audit(artifact / "study.yaml", tmp_path))
+    assert len(comparison.estimates) >= len(packed["estimates"])
+    assert comparison.differing_estimates.empty
+    assert comparison.differing_verdicts.empty or comparison.corrections
+
+
+def test_its_study_keys_are_still_read():
+    every_key = runpy.run_path(str(RELEASE / "program.py"))["EVERY_KEY"]
+    assert len(load_study([], every_key).study.claims) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["keys", "commands", "runs", "python", "module"])
+def test_its_program_runs(here, part):
+    call(sys.executable, "program.py", part)
