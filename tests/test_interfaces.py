@@ -2,9 +2,11 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 import zipfile
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,8 +16,11 @@ import audits
 import circuitaudit
 from calibration import cases
 from circuitaudit.artifact.compare import compare
-from circuitaudit.cli import main
+from circuitaudit.cli import main, parser
+from circuitaudit.cli.reproduce import print_comparison
 from circuitaudit.cli.run import _split_off_study
+from circuitaudit.cli.studies import study_and_overrides
+from circuitaudit.criteria.rules import RULES_VERSION
 from circuitaudit.storage.tables import Tables
 from circuitaudit.study.file import load_study
 from commands import CIRCUITAUDIT, ROOT, SNAKEMAKE, call, jobs_in, rules_in
@@ -160,10 +165,96 @@ def test_a_difference_is_reported(audited):
     estimates, scorecard = packed["estimates"][:-1].copy(), packed["scorecard"].copy()
     estimates.loc[0, "estimate"] += 0.001
     scorecard.loc[0, "verdict"] = "fail"
-    differences, verdicts = compare(
-        packed, Tables({"estimates": estimates, "scorecard": scorecard}, {})
+    rerun = Tables(
+        {**packed.frames, "estimates": estimates, "scorecard": scorecard}, packed.provenance
     )
-    assert ((~differences["agrees"]).sum(), len(verdicts)) == (2, 1)
+    comparison = compare(packed, rerun)
+    assert (len(comparison.differing_estimates), len(comparison.differing_verdicts)) == (2, 1)
+    assert not comparison.retokenised
+
+
+def test_an_estimate_that_the_archive_lacks_is_no_difference(audited):
+    rerun = Tables.read(audited / "results")
+    packed = Tables({**rerun.frames, "estimates": rerun["estimates"][3:]}, rerun.provenance)
+    comparison = compare(packed, rerun)
+    assert comparison.differing_estimates.empty and comparison.new_estimates == 3
+
+
+@pytest.mark.parametrize("version", [1, RULES_VERSION])
+def test_a_verdict_of_a_corrected_rule_is_put_down_to_it(audited, capsys, version):
+    rerun = Tables.read(audited / "results")
+    scorecard = rerun["scorecard"].copy()
+    scorecard.loc[scorecard["criterion"] == "I5", "verdict"] = "fail"
+    packed = Tables(
+        {**rerun.frames, "scorecard": scorecard}, {**rerun.provenance, "rules_version": version}
+    )
+    print_comparison(compare(packed, rerun), packed, rerun)
+    printed = capsys.readouterr().out
+    assert "1 of 5 verdicts differ" in printed
+    assert ("A rule has changed" in printed) == ("scaled R" in printed) == (version == 1)
+
+
+def test_other_tokens_are_put_down_to_the_rule_that_changed(audited, capsys):
+    packed = Tables.read(audited / "results")
+    with_bos = packed["ce_tokens"].assign(first_token="<s>")
+    rerun = Tables({**packed.frames, "ce_tokens": with_bos}, packed.provenance)
+    print_comparison(compare(packed, rerun), packed, rerun)
+    assert "claim now has other tokens, because a rule changed" in capsys.readouterr().out
+
+
+def test_show_after_the_cross_entropy_stage_alone_prints_its_table(here, capsys):
+    claim = {"model": "model", "task": "asked.csv", "circuit": ["a2.h0"], "methods": ["mean"]}
+    audits.run_jobs(audits.write_study(here, {"later": claim}, only="ce_delta"))
+    capsys.readouterr()
+    assert main(["show"]) == 0
+    printed = capsys.readouterr()
+    assert "later" in printed.out and "Answer (nats)" in printed.out and "I1" not in printed.out
+    assert "scorecard.md" in printed.err
+    assert main(["show", "--json"]) == 0
+    assert {row["claim"] for row in json.loads(capsys.readouterr().out)} == {"later"}
+
+
+def test_a_folder_that_has_moved_is_packed(here, tmp_path):
+    (here / "studies").mkdir()
+    claim = {"model": "../model", "task": str(here / "asked.csv"), "circuit": "../heads.txt"}
+    study = audits.write_study(here / "studies", {"claim": claim | {"methods": ["mean"]}})
+    audits.run_jobs(study, here)
+    moved = here.rename(tmp_path / "moved")
+    assert main(["pack", str(tmp_path / "a.zip"), "-d", str(moved)]) == 0
+    names = {Path(name).name for name in zipfile.ZipFile(tmp_path / "a.zip").namelist()}
+    assert {"asked.csv", "heads.txt", "model.safetensors", "report.html", "main.tex"} <= names
+
+
+def study_of(line):
+    options = parser().parse_args(["check", *shlex.split(line)])
+    study, overrides = study_and_overrides(options.study, options)
+    return load_study([], study | overrides).study
+
+
+@pytest.mark.parametrize(("flag", "bos"), [("--bos", True), ("--no-bos", False)])
+def test_bos_goes_to_the_task_and_its_controls(flag, bos):
+    study = study_of(f"--model m --task t.csv --circuit m0 --control sva --metric accuracy {flag}")
+    assert {name: (task.bos, task.metric) for name, task in study.tasks.items()} == {
+        "t.csv": (bos, "accuracy"),
+        "sva": (bos, None),
+    }
+    assert study.only is None
+
+
+def test_the_metric_ce_delta_runs_that_stage_alone():
+    study = study_of("--tasks ioi --metric ce_delta")
+    assert study.only == "ce_delta" and not study.tasks
+
+
+def test_a_task_flag_beside_a_study_file_is_refused():
+    with pytest.raises(circuitaudit.AuditError, match="set `bos` in the task's entry"):
+        study_of("study.yaml --no-bos")
+
+
+def test_a_list_of_nodes_may_be_longer_than_a_file_name():
+    nodes = ",".join(f"a{layer}.h{head}" for layer in range(12) for head in range(12))
+    study = study_of(f"--model m --task ioi --circuit {nodes}")
+    assert len(study.claims["claim"].circuit.parts) == 144
 
 
 def test_inputs_that_changed_since_the_run_are_not_packed(here, capsys):

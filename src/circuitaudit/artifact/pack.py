@@ -1,49 +1,64 @@
-"""Writes the archive: the manifest, a study that needs nothing outside it, and the tables."""
+"""Writes the archive: the manifest, a study that needs nothing outside it, and the results."""
 
 import copy
 import zipfile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
 
-from circuitaudit.artifact.places import file_places, named_models
-from circuitaudit.digest import content_digest, files_in
+from circuitaudit.artifact.inputs import RunInputs
+from circuitaudit.artifact.last_run import last_run
+from circuitaudit.digest import files_in
 from circuitaudit.errors import AuditError
 from circuitaudit.locations import results_folder
-from circuitaudit.models.folder import weight_files
-from circuitaudit.models.tokenizer import TOKENIZER_FILES
 from circuitaudit.pipeline import paths
-from circuitaudit.pipeline.models import FileDigests, Models
-from circuitaudit.pipeline.plan import Plan
+from circuitaudit.report.html import report_html
+from circuitaudit.report.labels import run_labels
+from circuitaudit.report.markdown import scorecard_markdown
+from circuitaudit.report.paper import write_paper
 from circuitaudit.storage import store
 from circuitaudit.storage.tables import Tables
 from circuitaudit.study import limits
-from circuitaudit.study.model import ModelSpec
-
-CHANGED = "has changed since the results were computed. Run the study again, then pack it."
 
 
 def pack(directory: Path, archive: Path) -> None:
-    results = results_folder(directory)
-    directory, tables = results.parent, Tables.read(results)
-    plan = Plan.load(directory / paths.PLAN)
-    if tables.failed or Plan.current_results(directory) != results:
+    results = results_folder(directory.absolute())
+    directory = results.parent
+    tables = Tables.read(results)
+    run = last_run(results)
+    if tables.failed or (run and run.results != results):
+        raise AuditError(f"the last run in {directory} left no whole scorecard. Finish it first.")
+    if labels := run_labels(tables):
         raise AuditError(
-            f"the last run in {directory.absolute()} left no whole scorecard. Finish it first."
+            f"these results cannot be packed. {' '.join(labels)} Run the whole study, then pack it."
         )
     study = copy.deepcopy(dict(tables.study))
     study["engine"]["device"] = "auto"
-    members = _inputs(study, Path(plan.folder), tables) | _models(
-        study, Path(plan.folder), directory, tables
-    )
-    for job in plan.published.values():
-        for output in (directory / path for path in job.outputs.values()):
-            if store.is_sound(output, job.key):
-                members |= {
-                    file.relative_to(directory).as_posix(): file for file in files_in(output)
-                }
-    members["manifest.json"] = members.pop(f"{paths.RESULTS}/manifest.json")
+    members = RunInputs(tables, directory, run.study_folder if run else directory).gather(study)
+    members["manifest.json"] = store.verified(results / "manifest.json")
+    for name in tables.frames:
+        table = results / f"{name}.parquet"
+        if table.exists():  # older results lack the tables that were added since
+            members[f"{paths.RESULTS}/{table.name}"] = table
+    with TemporaryDirectory() as folder:
+        members |= _pages(tables, Path(folder))
+        _check_size(members)
+        _write(archive, study, members)
+
+
+def _pages(tables: Tables, folder: Path) -> dict[str, Path]:
+    """Written anew, since those in the results may be stale or hold the user's own edits."""
+    (folder / "scorecard.md").write_bytes(scorecard_markdown(tables).encode())
+    (folder / "report.html").write_bytes(report_html(tables).encode())
+    write_paper(tables, folder / "paper")
+    return {
+        (paths.RESULTS / file.relative_to(folder)).as_posix(): file for file in files_in(folder)
+    }
+
+
+def _check_size(members: dict[str, Path]) -> None:
     total = sum(file.stat().st_size for file in members.values())
     if total > limits.ARCHIVE_BYTES or len(members) >= limits.ARCHIVE_FILES:
         raise AuditError(
@@ -51,6 +66,9 @@ def pack(directory: Path, archive: Path) -> None:
             f"limit of {limits.ARCHIVE_BYTES // limits.MB:,} MB or {limits.ARCHIVE_FILES:,} files. "
             "Name large models by their hub id, not as folders."
         )
+
+
+def _write(archive: Path, study: dict[str, Any], members: dict[str, Path]) -> None:
     with (
         store.atomic(archive) as partial,
         zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped,
@@ -58,32 +76,3 @@ def pack(directory: Path, archive: Path) -> None:
         zipped.writestr("study.yaml", yaml.safe_dump(study, sort_keys=False, allow_unicode=True))
         for name, file in members.items():
             zipped.write(file, name)
-
-
-def _inputs(study: dict[str, Any], base: Path, tables: Tables) -> dict[str, Path]:
-    """Points the study at the archive's copies."""
-    members = {}
-    for container, key in file_places(study):
-        file = base / Path(container[key]).expanduser()
-        recorded = tables.provenance["settings"]["inputs"][container[key]]
-        if not file.is_file() or content_digest(file) != recorded:
-            raise AuditError(f"{file} {CHANGED}")
-        container[key] = f"inputs/{recorded[:12]}/{file.name}"
-        members[container[key]] = file
-    return members
-
-
-def _models(study: dict[str, Any], base: Path, directory: Path, tables: Tables) -> dict[str, Path]:
-    """Hub models are pinned by revision; folders go into the archive."""
-    members, models = {}, Models(base, FileDigests(directory / paths.DIGESTS))
-    recorded = {(model["digest"], model["tokenizer"]) for model in tables.provenance["models"]}
-    for spec in (spec for spec in named_models(study) if not spec["revision"]):
-        model = models.resolve(ModelSpec(**spec))
-        if model.folder is None or (model.identity, model.tokenizer_digest) not in recorded:
-            raise AuditError(f"the model {spec['name']} {CHANGED}")
-        spec["name"] = f"./models/{model.identity}-{model.tokenizer_digest[:6]}"
-        described = [model.folder / name for name in ("config.json", *TOKENIZER_FILES)]
-        for file in (*described, *model.folder.glob("*.index.json"), *weight_files(model.folder)):
-            if file.is_file():
-                members[f"{spec['name'][2:]}/{file.name}"] = file
-    return members

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 
+from circuitaudit.cli.flags import add_study_flags
 from circuitaudit.errors import AuditError
 from circuitaudit.pipeline.execute import explain
 from circuitaudit.pipeline.launch import BAD_INPUT
@@ -27,21 +28,14 @@ def parser() -> argparse.ArgumentParser:
             name, help=about, description=about, usage=usage, allow_abbrev=False
         )
 
-    def add_directory(own: argparse.ArgumentParser) -> None:
-        own.add_argument(
+    def add_directory(command: argparse.ArgumentParser) -> None:
+        command.add_argument(
             "-d",
             "--directory",
             type=Path,
             default=Path(),
             help="the folder that holds results/ (default: this one)",
         )
-
-    def add_one_off(own: argparse.ArgumentParser) -> None:
-        group = own.add_argument_group("one claim, with no study file")
-        group.add_argument("--model", help="a hub id or a folder")
-        group.add_argument("--task", help="a built-in task or a prompt file")
-        group.add_argument("--circuit", help="a built-in circuit, a file, or nodes: a9.h9@end,m8")
-        group.add_argument("--control", action="append", default=[], help="a related task")
 
     run = command(
         "run",
@@ -52,30 +46,26 @@ def parser() -> argparse.ArgumentParser:
     add_directory(run)
     run.add_argument("-c", "--cores", help="how many cores to use (default: all)")
     run.add_argument(
-        "--quick", action="store_true", help="use fewer prompts and draws, for trying things"
-    )
-    run.add_argument(
         "--verbose",
         action="count",
         default=0,
         help="show Snakemake's log in place of the progress bar; twice, its debugging too",
     )
-    run.add_argument("--tasks", nargs="+", help="audit the built-in claims of these tasks")
-    run.add_argument("--metric", choices=["ce_delta"], help="run the cross-entropy stage alone")
-    add_one_off(run)
+    add_study_flags(run)
 
     init = command("init", "Write a commented study that runs, with its prompt file.")
     init.add_argument("path", nargs="?", type=Path, default=Path(), help="a folder or a .yaml file")
 
     check = command("check", "Validate a study without loading weights, and show its work.")
     check.add_argument("study", nargs="?", type=Path, help=STUDY)
-    add_one_off(check)
+    add_study_flags(check)
 
     command("list", "List the built-in tasks and circuits.")
 
     show = command("show", "Print a stored scorecard.")
     show.add_argument("folder", nargs="?", type=Path, help="as --directory, or a results folder")
     add_directory(show)
+    show.add_argument("--full", action="store_true", help="with every reason, table and caution")
     show.add_argument("--json", action="store_true", help="print it as JSON")
 
     cache = command("cache", "Show the cache's size, and what the study no longer uses.")

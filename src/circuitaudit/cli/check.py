@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from circuitaudit.circuits.parts import Circuit
-from circuitaudit.cli.studies import chosen_study
+from circuitaudit.cli.studies import study_and_overrides
 from circuitaudit.locations import DEFAULT_STUDY
 from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.pipeline import remarks
@@ -22,8 +22,11 @@ SHOWN_MEMBERS = 4
 
 
 def main(options: Namespace) -> None:
-    study = chosen_study(options.study, options) or DEFAULT_STUDY
-    source = load_study([study]) if isinstance(study, Path) else load_study([], study)
+    study, overrides = study_and_overrides(options.study, options)
+    if isinstance(study, Mapping):
+        source = load_study([], {**study, **overrides})
+    else:
+        source = load_study([study or DEFAULT_STUDY], overrides)
     resolved, console = resolve(source, digests=None), new_console()
     for claim in resolved.claims:
         console.print(plain(claim.name, "bold"))

@@ -1,8 +1,11 @@
 """circuitaudit reproduce"""
 
 from argparse import Namespace
+from collections.abc import Iterator
 
-from circuitaudit.artifact.compare import TOLERANCE, compare
+import pandas as pd
+
+from circuitaudit.artifact.compare import COMPARED, TOLERANCE, Comparison, compare
 from circuitaudit.artifact.unpack import contained_environment, unpack
 from circuitaudit.errors import AuditError
 from circuitaudit.pipeline.launch import launch
@@ -11,9 +14,9 @@ from circuitaudit.report.cells import Grid
 from circuitaudit.report.terminal import new_console, plain, table
 from circuitaudit.storage.parquet import write_table
 from circuitaudit.storage.tables import Tables
+from circuitaudit.wording import counted, listed
 
-COMPARED = ("estimates", "scorecard")
-SHOWN = 40
+SHOWN_ROWS = 40
 
 
 def main(options: Namespace) -> int:
@@ -28,31 +31,55 @@ def main(options: Namespace) -> int:
     if status:
         raise AuditError(*problems or [f"the rerun ended with status {status}."])
     rerun = Tables.read(directory / RESULTS, COMPARED)
-    estimates, verdicts = compare(packed, rerun)
-    report = directory / "differences.parquet"
-    write_table(report, estimates, rerun.provenance["digest"], rerun.provenance)
+    comparison = compare(packed, rerun)
+    differences = directory / "differences.parquet"
+    write_table(differences, comparison.estimates, rerun.provenance["digest"], rerun.provenance)
+    print_comparison(comparison, packed, rerun)
+    print(f"Each difference is in {differences}.")
+    return int(not (comparison.differing_estimates.empty and comparison.differing_verdicts.empty))
 
-    console, differing = new_console(), estimates[~estimates["agrees"]]
-    largest = estimates.groupby(["claim", "quantity"], sort=False)["difference"].agg(
-        ["size", "max"]
-    )
-    rows = [
-        [c, q, str(count), f"{most:.1e}"] for c, q, count, most in largest.reset_index().to_numpy()
-    ]
-    console.print(table(Grid(["Claim", "Quantity", "Estimates", "Largest difference"], rows)))
-    for found in (differing.drop(columns="agrees"), verdicts):
+
+def print_comparison(comparison: Comparison, packed: Tables, rerun: Tables) -> None:
+    console = new_console()
+    console.print(table(_largest_differences(comparison.estimates)))
+    for found in (comparison.differing_estimates, comparison.differing_verdicts):
         if not found.empty:
-            cells = [list(map(str, row)) for row in found.head(SHOWN).to_numpy()]
+            cells = [list(map(str, row)) for row in found.head(SHOWN_ROWS).to_numpy()]
             console.print(table(Grid(list(found.columns), cells)))
+    for line in _conclusions(comparison, packed, rerun):
+        console.print(plain(line), soft_wrap=True)
+
+
+def _largest_differences(estimates: pd.DataFrame) -> Grid:
+    groups = estimates.groupby(["claim", "quantity"], sort=False)["difference"]
+    rows = [
+        [claim, quantity, str(count), f"{largest:.1e}"]
+        for claim, quantity, count, largest in groups.agg(["size", "max"]).reset_index().to_numpy()
+    ]
+    return Grid(["Claim", "Quantity", "Estimates", "Largest difference"], rows)
+
+
+def _conclusions(comparison: Comparison, packed: Tables, rerun: Tables) -> Iterator[str]:
     for package, version in packed.provenance["packages"].items():
-        if (ours := rerun.provenance["packages"].get(package)) != version:
-            console.print(plain(f"{package} was {version}, and is {ours} here."))
-    console.print(
-        plain(
-            f"{len(verdicts)} of {len(packed['scorecard'])} verdicts differ, and {len(differing)} "
-            f"of {len(estimates):,} estimates differ by more than {TOLERANCE:g}. Each difference "
-            f"is in {report}."
-        ),
-        soft_wrap=True,
+        installed = rerun.provenance["packages"].get(package, "not installed")
+        if installed != version:
+            yield f"{package} was {version}, and is {installed} here."
+    for correction in comparison.corrections:
+        yield f"A rule has changed since the archive was packed. {correction}"
+    if comparison.retokenised:
+        yield (
+            f"The text of {listed(comparison.retokenised)} now has other tokens, because a rule "
+            "changed. BOS is added where the tokenizer adds it, an answer after a line break or a "
+            "special token gets no space, and tokens are those of AutoTokenizer. To keep the first "
+            "two as they were, give the task `bos: false` and `answer_prefix: ' '`."
+        )
+    if comparison.new_estimates:
+        yield (
+            f"The rerun has {counted(comparison.new_estimates, 'estimate')} that the archive "
+            "lacks, which is no difference."
+        )
+    yield (
+        f"{len(comparison.differing_verdicts)} of {len(packed['scorecard'])} verdicts differ, and "
+        f"{len(comparison.differing_estimates)} of {len(comparison.estimates):,} estimates differ "
+        f"by more than {TOLERANCE:g}."
     )
-    return int(not (differing.empty and verdicts.empty))

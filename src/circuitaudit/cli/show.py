@@ -4,27 +4,49 @@ import json
 import sys
 from argparse import Namespace
 from math import isinf
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from circuitaudit.artifact.last_run import last_run
 from circuitaudit.locations import results_folder
 from circuitaudit.pipeline import paths
-from circuitaudit.pipeline.plan import Plan
-from circuitaudit.report.terminal import print_scorecard
-from circuitaudit.storage.tables import SUMMARY, Tables
+from circuitaudit.report.terminal import print_results
+from circuitaudit.storage.tables import Tables
 
 
 def main(options: Namespace) -> None:
-    folder = results_folder(options.folder or options.directory)
-    tables = Tables.read(folder, SUMMARY)
-    if (folder.parent / paths.PLAN).exists() and not Plan.current_results(folder.parent):
-        print("Note: these results are not those of the last run started here.", file=sys.stderr)
-    if not options.json:
-        return print_scorecard(tables)
-    for name, why in tables.failed.items():
-        print(f"Note: {name} has no results: {why}", file=sys.stderr)
-    rows = tables["scorecard"].to_dict("records")
+    folder = _latest_tables(options.folder or options.directory)
+    if options.json:
+        _print_json(folder)
+    else:
+        print_results(folder, full=options.full)
+
+
+def _latest_tables(named: Path) -> Path:
+    """The scorecard's folder, or that of the cross-entropy stage if it last ran alone."""
+    named = named.absolute()
+    if named.name == paths.CE_DELTA.name and (named / "cross_entropy.parquet").is_file():
+        return named
+    results = named / paths.RESULTS if (named / paths.RESULTS).is_dir() else named
+    run = last_run(results)
+    if run and run.results:
+        if run.results != results and (results / "scorecard.md").is_file():
+            _note(f"the last run gave no scorecard. An earlier one is {results / 'scorecard.md'}.")
+        return run.results
+    folder = results_folder(named)
+    if run:
+        _note("these results are not those of the last run started here.")
+    return folder
+
+
+def _print_json(folder: Path) -> None:
+    name = "estimates" if folder.name == paths.CE_DELTA.name else "scorecard"
+    tables = Tables.read(folder, [name])
+    for claim, why in tables.failed.items():
+        _note(f"{claim} has no results: {why}")
+    rows = tables[name].assign(quick=tables.is_quick).to_dict("records")
     print(json.dumps([{key: _json(cell) for key, cell in row.items()} for row in rows], indent=1))
 
 
@@ -33,3 +55,7 @@ def _json(cell: Any) -> Any:
     if isinstance(cell, float) and isinf(cell):
         return str(cell)
     return None if pd.isna(cell) else cell
+
+
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)

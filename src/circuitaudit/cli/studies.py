@@ -1,5 +1,6 @@
 """The study that a command's arguments stand for."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -7,57 +8,90 @@ from pathlib import Path
 from typing import Any
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS, PUBLISHED_MODEL
+from circuitaudit.cli.flags import CE_DELTA
 from circuitaudit.errors import AuditError, suggest
 from circuitaudit.pipeline.launch import Study
+from circuitaudit.tasks.builtin import BUILTIN_TASKS
 
 LOCAL_STUDY = Path("study.yaml")
+# Keys that suit the model, so that the controls get them too.
+SHARED_KEYS = ("bos",)
+TASK_KEYS = (*SHARED_KEYS, "metric", "answer_prefix", "held_out")
+PART = re.compile(r"(?:[(\[][^()\[\]]*[)\]]|[^,])+")  # (9, 6) stays whole
 
 
 def study_and_overrides(
     file: Path | None, options: Namespace, has_configfile: bool = False
 ) -> tuple[Study, dict[str, Any]]:
-    """The study to run, and the keys that the flags set over it."""
-    study = file if has_configfile else chosen_study(file, options, options.tasks)
+    """The study (None for the built-in one), and the keys that the flags set over it."""
     overrides: dict[str, Any] = {}
-    if options.metric == "ce_delta":
-        overrides["only"] = "ce_delta"
+    if options.metric == CE_DELTA:
+        overrides["only"] = CE_DELTA
     if options.quick:
         overrides["quick"] = True
-    return study, overrides
-
-
-def chosen_study(
-    file: Path | None, options: Namespace, tasks: Sequence[str] | None = None
-) -> Study:
-    """None stands for the built-in study."""
-    one_off = {"--model": options.model, "--task": options.task, "--circuit": options.circuit}
-    is_one_off = any(one_off.values()) or bool(options.control)
-    if sum([file is not None, is_one_off, bool(tasks)]) > 1:
+    task_keys = _task_keys(options)
+    has_file = file is not None or has_configfile
+    is_one_claim = any([options.model, options.task, options.circuit, options.control])
+    if sum([has_file, is_one_claim, bool(options.tasks)]) > 1:
         raise AuditError("give only one of a study file, --tasks, and --model/--task/--circuit.")
-    if tasks:
-        return _builtin_claims(tasks)
-    if not is_one_off:
-        return file or (LOCAL_STUDY if LOCAL_STUDY.is_file() else None)
-    if missing := [flag for flag, value in one_off.items() if not value]:
-        raise AuditError(f"one claim needs --model, --task and --circuit. Add {missing[0]}.")
-    circuit, name = options.circuit, "claim"
-    if circuit in BUILTIN_CIRCUITS or Path(circuit).is_file():
+    if is_one_claim or options.tasks:
+        claims = _one_claim(options) if is_one_claim else _builtin_claims(options.tasks)
+        return {"claims": claims, "tasks": _tasks(claims, task_keys)}, overrides
+    if task_keys:
+        key = next(iter(task_keys))
+        raise AuditError(
+            f"--{key.replace('_', '-')} goes with --task or --tasks. In a study file, set "
+            f"`{key}` in the task's entry under `tasks`."
+        )
+    if not has_file and LOCAL_STUDY.is_file():
+        return LOCAL_STUDY, overrides
+    return file, overrides
+
+
+def _task_keys(options: Namespace) -> dict[str, Any]:
+    keys = {key: getattr(options, key) for key in TASK_KEYS}
+    if options.metric == CE_DELTA:
+        del keys["metric"]
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _tasks(claims: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+    """An entry for each task that a flag changes."""
+    shared = {key: value for key, value in keys.items() if key in SHARED_KEYS}
+    changes = {control: shared for claim in claims.values() for control in claim["controls"]}
+    changes |= {claim["task"]: keys for claim in claims.values()}
+    return {
+        name: {"builtin" if name in BUILTIN_TASKS else "file": name} | changed
+        for name, changed in changes.items()
+        if changed
+    }
+
+
+def _one_claim(options: Namespace) -> dict[str, Any]:
+    for key in ("model", "task", "circuit"):
+        if not getattr(options, key):
+            raise AuditError(f"one claim needs --model, --task and --circuit. Add --{key}.")
+    name = "claim"
+    circuit = options.circuit
+    is_file = os.path.isfile(circuit)  # noqa: PTH113 (Path.is_file raises on a long list of nodes)
+    if is_file or circuit in BUILTIN_CIRCUITS:
         name = Path(circuit).stem
     elif "," in circuit:
-        circuit = re.findall(r"(?:[(\[][^()\[\]]*[)\]]|[^,])+", circuit)  # (9, 6) stays whole
+        circuit = PART.findall(circuit)
     claim = {"model": options.model, "task": options.task, "circuit": circuit}
-    return {"claims": {name: claim | {"controls": options.control}}}
+    return {name: claim | {"controls": options.control}}
 
 
 def _builtin_claims(tasks: Sequence[str]) -> dict[str, Any]:
-    from circuitaudit.tasks.builtin import BUILTIN_TASKS
-
     known = dict.fromkeys(published.task for published in BUILTIN_CIRCUITS.values())
-    if unknown := [task for task in tasks if task not in known]:
-        raise AuditError(
-            *(f"--tasks: no built-in claim is about '{t}'. {suggest(t, known)}" for t in unknown)
-        )
-    claims = {
+    problems = [
+        f"--tasks: no built-in claim is about '{task}'. {suggest(task, known)}"
+        for task in tasks
+        if task not in known
+    ]
+    if problems:
+        raise AuditError(*problems)
+    return {
         name: {
             "model": PUBLISHED_MODEL,
             "task": published.task,
@@ -67,4 +101,7 @@ def _builtin_claims(tasks: Sequence[str]) -> dict[str, Any]:
         for name, published in BUILTIN_CIRCUITS.items()
         if published.task in tasks
     }
-    return {"claims": claims}
+
+
+def chosen_study(file: Path | None, options: Namespace, tasks: object = None) -> Study:
+    return study_and_overrides(file, options)[0]

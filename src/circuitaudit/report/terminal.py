@@ -28,7 +28,7 @@ def new_console() -> Console:
     return console if console.is_terminal else Console(highlight=False, width=PIPED_WIDTH)
 
 
-def print_results(folder: Path) -> None:
+def print_results(folder: Path, full: bool = False) -> None:
     """The scorecard in a results folder, or the table that the cross-entropy stage alone left."""
     if folder.name == "ce_delta":
         print_cross_entropy(Tables.read(folder, ["estimates", "cross_entropy"]))

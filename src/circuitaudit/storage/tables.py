@@ -8,11 +8,18 @@ from typing import Any
 import pandas as pd
 
 from circuitaudit.errors import AuditError
+from circuitaudit.storage import store
 from circuitaudit.storage.parquet import read_table
-from circuitaudit.storage.schema import TABLES
+from circuitaudit.storage.schema import TABLES, columns
 
 PER_PROMPT = ("prompt_scores", "ce_tokens", "corpus_tokens")  # the large ones
 SUMMARY = tuple(name for name in TABLES if name not in PER_PROMPT)
+# Every version has written these. Older results may lack any other table.
+ALWAYS_WRITTEN = (
+    "scorecard estimates prompt_scores ce_tokens corpus_tokens cross_entropy method_verdicts "
+    "random_draws contexts matches controls circuit_by_task dissociation claims"
+)
+NULLABLE_TYPES = {"int64": "Int64", "bool": "boolean"}
 
 
 @dataclass(frozen=True)
@@ -22,10 +29,20 @@ class Tables:
 
     @classmethod
     def read(cls, folder: Path, names: Iterable[str] = tuple(TABLES)) -> "Tables":
-        read = {name: read_table(folder / f"{name}.parquet") for name in names}
-        if len({provenance["digest"] for _, provenance in read.values()}) > 1:
+        """A table that older results lack is empty, and a column that they lack is null."""
+        frames = {}
+        provenances = []
+        for name in names:
+            path = folder / f"{name}.parquet"
+            if _was_added_later(path):
+                frame = pd.DataFrame({"claim": pd.Series(dtype="str")})
+            else:
+                frame, provenance = read_table(path)
+                provenances.append(provenance)
+            frames[name] = _with_every_column(name, frame)
+        if len({provenance["digest"] for provenance in provenances}) > 1:
             raise AuditError(f"{folder} mixes the tables of two runs. Run the study again.")
-        return cls({name: own[0] for name, own in read.items()}, next(iter(read.values()))[1])
+        return cls(frames, provenances[0])
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         return self.frames[name]
@@ -39,10 +56,33 @@ class Tables:
 
     @property
     def study(self) -> Mapping[str, Any]:
-        """With every default filled in, and hub models pinned to their commits."""
+        """With hub models pinned to their commits, and every default of its version filled in."""
         return self.provenance["settings"]["study"]
+
+    @property
+    def is_quick(self) -> bool:
+        return bool(self.study.get("quick"))
+
+    @property
+    def rules_version(self) -> int:
+        """Of the rules that gave the verdicts. The first version recorded none."""
+        return self.provenance.get("rules_version", 1)
 
     @property
     def failed(self) -> Mapping[str, str]:
         """The claims that have no results, and why."""
         return self.provenance["failed"]
+
+
+def _was_added_later(path: Path) -> bool:
+    """A seal with no file shows that the table was written, and then lost."""
+    if path.stem in ALWAYS_WRITTEN.split():
+        return False
+    return not path.exists() and not store.seal_path(path).exists()
+
+
+def _with_every_column(name: str, frame: pd.DataFrame) -> pd.DataFrame:
+    for column, dtype in columns(name).items():
+        if column not in frame:
+            frame[column] = pd.Series(index=frame.index, dtype=NULLABLE_TYPES.get(dtype, dtype))
+    return frame

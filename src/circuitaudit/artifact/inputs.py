@@ -1,0 +1,85 @@
+"""Finds the files and models that a run read, also after its folder has moved."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from circuitaudit.artifact.places import file_places, named_models
+from circuitaudit.digest import content_digest
+from circuitaudit.errors import AuditError
+from circuitaudit.models.folder import weight_files
+from circuitaudit.models.tokenizer import TOKENIZER_FILES
+from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.models import FileDigests, Models
+from circuitaudit.storage.tables import Tables
+from circuitaudit.study.model import ModelSpec
+
+
+class RunInputs:
+    """A file is taken only if it has the digest that the run recorded."""
+
+    def __init__(self, tables: Tables, directory: Path, study_folder: Path) -> None:
+        self._provenance = tables.provenance
+        self._directory = directory
+        self._study_folder = study_folder
+        self._models = Models(study_folder, FileDigests(directory / paths.DIGESTS))
+
+    def gather(self, study: dict[str, Any]) -> dict[str, Path]:
+        """The files by their names in the archive. The study is changed to use those names."""
+        members = {}
+        for container, key in file_places(study):
+            recorded = self._provenance["settings"]["inputs"][container[key]]
+            file = self._file(container[key], recorded)
+            container[key] = f"inputs/{recorded[:12]}/{file.name}"
+            members[container[key]] = file
+        for spec in named_models(study):
+            if spec["revision"]:  # a hub model is pinned, not copied
+                continue
+            name, folder = self._model(spec["name"])
+            spec["name"] = f"./models/{name}"
+            members |= {f"models/{name}/{file.name}": file for file in _model_files(folder)}
+        return members
+
+    def _file(self, written: str, recorded: str) -> Path:
+        files = [place for place in self._places(written) if place.is_file()]
+        for file in files:
+            if content_digest(file) == recorded:
+                return file
+        raise _not_found(written, files)
+
+    def _model(self, written: str) -> tuple[str, Path]:
+        """Its name in the archive, and its folder."""
+        recorded = {(model["digest"], model["tokenizer"]) for model in self._provenance["models"]}
+        folders = [place for place in self._places(written) if (place / "config.json").is_file()]
+        for folder in folders:
+            model = self._models.resolve(ModelSpec(name=str(folder)))
+            if (model.identity, model.tokenizer_digest) in recorded:
+                return f"{model.identity}-{model.tokenizer_digest[:6]}", folder
+        raise _not_found(written, folders)
+
+    def _places(self, written: str) -> Iterator[Path]:
+        """Where it was, and where it is if a folder that also held the results has moved."""
+        original = Path(os.path.normpath(self._study_folder / Path(written).expanduser()))
+        yield original
+        for moved in (self._directory, *self._directory.parents):
+            for start in range(1, len(original.parts)):
+                yield moved.joinpath(*original.parts[start:])
+
+
+def _model_files(folder: Path) -> list[Path]:
+    described = [folder / name for name in ("config.json", *TOKENIZER_FILES)]
+    files = [*described, *folder.glob("*.index.json"), *weight_files(folder)]
+    return [file for file in files if file.is_file()]
+
+
+def _not_found(written: str, with_other_content: list[Path]) -> AuditError:
+    if with_other_content:
+        return AuditError(
+            f"{with_other_content[0]} has changed since the results were computed. Run the study "
+            "again, then pack it."
+        )
+    return AuditError(
+        f"{written} is no longer where the study read it. Put it beside the results folder, under "
+        "that name, then pack again."
+    )

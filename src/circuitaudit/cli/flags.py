@@ -1,0 +1,45 @@
+"""The flags that stand for keys of a study, which `run` and `check` share."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from typing import get_args
+
+from circuitaudit.study.task import Metric
+
+CE_DELTA = "ce_delta"
+
+
+def add_study_flags(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--quick", action="store_true", help="use fewer prompts and draws, for trying things"
+    )
+    command.add_argument("--tasks", nargs="+", help="audit the built-in claims of these tasks")
+    command.add_argument(
+        "--metric",
+        choices=[*get_args(Metric), CE_DELTA],
+        metavar="METRIC",
+        help=f"what scores a prompt: {', '.join(get_args(Metric))}. Or {CE_DELTA}, which runs the "
+        "cross-entropy stage alone",
+    )
+
+    claim = command.add_argument_group("one claim, with no study file")
+    claim.add_argument("--model", help="a hub id or a folder")
+    claim.add_argument("--task", help="a built-in task or a prompt file")
+    claim.add_argument("--circuit", help="a built-in circuit, a file, or nodes: a9.h9@end,m8")
+    claim.add_argument("--control", action="append", default=[], help="a related task")
+
+    # A flag that is not given is None, and leaves its key to the default.
+    prompts = command.add_argument_group("how to read the task and its controls")
+    prompts.add_argument(
+        "--bos",
+        action=BooleanOptionalAction,
+        help="start each prompt with the BOS token (default: as the tokenizer does)",
+    )
+
+    task = command.add_argument_group("how to score the task")
+    task.add_argument("--answer-prefix", metavar="TEXT", help="what goes in front of each answer")
+    task.add_argument(
+        "--held-out",
+        action="store_true",
+        default=None,
+        help="declare that the circuit was not found on these prompts",
+    )

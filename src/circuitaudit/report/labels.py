@@ -1,0 +1,10 @@
+"""What every output of a run must say before its numbers, if the run is not a full audit."""
+
+from circuitaudit.storage.tables import Tables
+
+QUICK = "Quick run: fewer prompts and draws than the study asks for. Do not report these numbers."
+
+
+def run_labels(tables: Tables) -> list[str]:
+    """Results with any label cannot be packed."""
+    return [QUICK] if tables.is_quick else []
