@@ -5,17 +5,29 @@ import zipfile
 from dataclasses import replace
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
-from circuitaudit.circuits.files import read_circuit
+from circuitaudit.circuits import graph
+from circuitaudit.circuits.files import read_circuit_file
 from circuitaudit.circuits.notation import parse_parts
+from circuitaudit.circuits.parts import Node
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
+from circuitaudit.study.circuit import CircuitSpec
 
 GPT2 = Shape("gpt2", 12, 12, 768, 64, 3072, 50257, 1024)
 TINY = replace(GPT2, layers=2, heads=2, width=8)
 CFG = {"n_layers": 2, "n_heads": 2, "d_model": 8, "parallel_attn_mlp": False}
 SCORES = {"input->a0.h1<v>": 0.5, "a0.h1->m1": -2.0, "m1->logits": 1.0, "input->m0": 0.5}
+
+
+def read(path, shape, **keys):
+    return read_circuit_file(path, shape, CircuitSpec(file=path.name, **keys))
+
+
+def read_circuit(path, shape, **keys):
+    return read(path, shape, **keys).circuit
 
 
 def names(circuit):
@@ -130,7 +142,7 @@ def test_marked_edges_and_their_nodes(write):
     path = write(eap_graph(["a0.h1->m1", "m1->logits"], SCORES | {"m0->m1": math.nan}))
     circuit = read_circuit(path, TINY)
     assert (names(circuit), circuit.scores) == (["a0.h1->m1", "m1->logits"], SCORES)
-    nodes = read_circuit(path, TINY, as_nodes=True)
+    nodes = read_circuit(path, TINY, **{"as": "nodes"})
     assert (names(nodes), nodes.is_edges, nodes.scores) == (["a0.h1", "m1"], False, {})
 
 
@@ -257,3 +269,128 @@ def test_only_plain_tensors_in_a_torch_archive_are_loaded(save):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("notes.txt", "m0")
     assert "torch's zip format" in refusal(read_circuit, path, TINY)
+
+
+HEADS = ["a4.h1", "a4.h7", "a5.h3"]
+PAIRS = [[4, 1], [4, 7], [5, 3]]
+MATRIX = [[float([layer, head] in PAIRS) / 2 for head in range(12)] for layer in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys"),
+    [
+        ("c.json", [[4, 1, 2.5], [4, 7, -1.1], [5, 3, 0.4], [0, 2, 0.01]], {"top": 3}),
+        ("c.json", {"heads": PAIRS, "scores": [2.5, 1.1, 0.4]}, {}),
+        ("c.json", {"heads": PAIRS, "random_heads": [[0, 2]]}, {"sections": "heads"}),
+        ("c.json", {"run": {"best": PAIRS, "worst": [[0, 2]]}}, {"sections": "run/best"}),
+        ("c.json", {"0-2": [3, -3], "4-1": [1, 2], "4-7": [1, 0], "5-3": [0, 1]}, {"top": 3}),
+        ("c.json", {"4": [1, 7], "5": [3]}, {}),
+        ("c.json", MATRIX, {"threshold": 0.5}),
+        ("c.json", [{"layer": layer, "head": head} for layer, head in PAIRS], {}),
+        ("c.csv", "layer,head,score\n4,1,0.9\n4,7,0.9\n5,3,0.9\n0,2,0.1\n", {"top": 3}),
+        ("c.csv", "Best\n\nHead;Layer;Effect\n1;4;0,9\n7;4;1\n\n3;5;-2\n2;0;0,1", {"top": 3}),
+        (
+            "c.csv",
+            "name,a,b\n4.1,0.1,1.5\n4.7,0.1,2\n5.3,0,3\n0.2,9.5,0",
+            {"top": 3, "score": "b"},
+        ),
+        ("c.tsv", "\tname\tin_circuit\n0\tL4H1\tTrue\n1\t4.7\t1\n2\t5.3\tyes\n3\t0.2\tFalse", {}),
+        ("c.txt", "a4.h1 ,0.5\na4.h7, 0.4\na5.h3, 0.3\na0.h2, 0.1", {"top": 3}),
+        ("c.txt", "blocks.4.attn.hook_result[:, :, 1]\nblocks.4.attn.hook_z[:, :, 7]\n5_3", {}),
+        ("c.py", "import os\nCIRCUIT = {\n 'a': [(4, 1), (4, 7)],  # main\n 'b': [(5, 3)],\n}", {}),
+    ],
+)
+def test_layouts_of_three_heads(write, name, content, keys):
+    assert names(read_circuit(write(content, name), GPT2, **keys)) == HEADS
+
+
+def test_pairs_of_ends_are_edges(write):
+    pairs = [["m0", "a4.h1.v"], ["m5", "resid_post"], ["tok_embeds", "m0"], ["pos_embeds", "m0"]]
+    assert names(read_circuit(write(pairs), GPT2)) == ["input->m0", "m0->a4.h1<v>", "m5->logits"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("c.json", {"heads": PAIRS, "random_heads": [[0, 2]]}, "whether `random_heads` is part"),
+        ("c.json", {"heads": PAIRS, "sae_features": {"4": [17, 203]}}, "sae_features: "),
+        ("c.json", "version https://git-lfs.github.com/spec/v1\nsize 5", "Git LFS pointer"),
+        ("c.json", "<!DOCTYPE html>\n<html>", "a web page"),
+        ("c.json", [[4, 1, 2], [4, 7, 1]], "three whole numbers"),
+        ("c.json", {"0": [4, 1], "1": [4, 7]}, "could be two heads of a layer"),
+        ("c.json", [["tok_embeds", "m0"]], "only one of tok_embeds and pos_embeds"),
+        ("c.csv", "layer,head,a,b\n4,1,0.5,0.1\n", "the scores could be `a` and `b`"),
+        ("c.csv", "layer,head,keep\n4,1,true\n4,2,false\n", "`keep` is true in some rows only"),
+        ("c.csv", "layer,head,score\n4,1,0,9\n", "line 2: 4 cells"),
+        ("c.py", "C = [(4, 1)]\nC.append((5, 3))", "line 2 changes C"),
+        ("c.py", "heads = [(4, h) for h in range(3)]", "never run"),
+    ],
+)
+def test_nothing_is_read_on_a_guess(write, name, content, words):
+    assert words in refusal(read_circuit, write(content, name), GPT2)
+
+
+def test_the_notes_say_what_was_read_and_left(write):
+    path = write({"model": "gpt2", "heads": PAIRS, "mlps": [0], "scores": [2.5, 1.1, 0.4]})
+    assert read(path, GPT2).notes == (
+        "Read 1 MLP and 3 heads.",
+        "The parts are those under `heads` and `mlps`.",
+        "Not read: `model` and `scores`.",
+    )
+
+
+def graph_of_nodes(chosen, pruned):
+    """What EAP-IG saves after it selects nodes, with or without pruning."""
+    edges = [graph.edge_at(*at, TINY) for at in np.argwhere(graph.existing_edges(TINY)).tolist()]
+    ends = {None, *map(Node.named, chosen)}
+    marks = {edge: edge.source in ends and (edge.target in ends or not pruned) for edge in edges}
+    return {
+        "cfg": CFG,
+        "nodes": {str(node): {"in_graph": node in ends} for node in graph.all_nodes(TINY)},
+        "edges": {str(edge): {"in_graph": mark, "score": 0} for edge, mark in marks.items()},
+    }
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_graph_selected_by_nodes_is_a_circuit_of_nodes(write, pruned):
+    document = graph_of_nodes(["a0.h1", "m1"], pruned)
+    assert names(read_circuit(write(document), TINY)) == ["a0.h1", "m1"]
+    assert read_circuit(write(document), TINY, **{"as": "edges"}).is_edges
+    document["edges"]["a0.h1->m1"]["in_graph"] = False
+    assert read_circuit(write(document), TINY).is_edges
+
+
+def prune_scores(ports=("q_input", "k_input", "v_input"), positions=()):
+    import torch
+
+    sizes = {f"blocks.{at}.hook_{port}": (2, 1 + 3 * at) for at in (0, 1) for port in ports}
+    sizes |= {"blocks.0.hook_mlp_in": (3,), "blocks.1.hook_mlp_in": (6,)}
+    sizes["blocks.1.hook_resid_post"] = (7,)
+    return {hook: torch.zeros(*positions, *size) for hook, size in sizes.items()}
+
+
+def test_auto_circuit_scores(save):
+    scores = prune_scores()
+    scores["blocks.1.hook_k_input"][0, 2] = -4
+    scores["blocks.1.hook_mlp_in"][3] = 3
+    scores["blocks.1.hook_resid_post"][5] = 2
+    expected = ["a0.h1->a1.h0<k>", "a1.h1->logits", "m0->m1"]
+    assert names(read_circuit(save(scores), TINY, top=3)) == expected
+    assert "not those of this model" in refusal(read_circuit, save(scores), GPT2, top=3)
+
+    path = save({"ioi": {"acdc": prune_scores(), "eap": scores}})
+    assert "2 sets of scores: ioi/acdc and ioi/eap" in refusal(read_circuit, path, TINY, top=3)
+    assert names(read_circuit(path, TINY, top=3, sections="ioi/eap")) == expected
+    assert "each of 5 positions" in refusal(read_circuit, save(prune_scores(positions=[5])), TINY)
+
+
+def test_auto_circuit_scores_with_one_input_for_each_head(save):
+    scores = prune_scores(ports=["attn_in"])
+    scores["blocks.1.hook_attn_in"][1, 3] = 0.5
+    assert names(read_circuit(save(scores), TINY, top=1)) == [f"m0->a1.h1<{p}>" for p in "kqv"]
+
+
+def test_a_python_file_is_never_run(write, tmp_path):
+    text = f"open({json.dumps(str(tmp_path / 'ran'))}, 'w')\nheads = [10.10]\n"
+    assert names(read_circuit(write(text, "c.py"), GPT2)) == ["a10.h10"]
+    assert not (tmp_path / "ran").exists()

@@ -1,8 +1,6 @@
-"""EAP-IG's .pt files. The only reader that needs torch."""
+"""EAP-IG's .pt files."""
 
-import zipfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +12,18 @@ from circuitaudit.circuits.score_maps import check_architecture, refuse_neurons
 from circuitaudit.circuits.selection import Candidates, Graph
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
-from circuitaudit.study import limits
 
+EAP_TENSORS = {
+    "nodes_in_graph",
+    "nodes_scores",
+    "edges_in_graph",
+    "edges_scores",
+    "neurons_in_graph",
+}
 EXPORT = "Export the graph with EAP-IG's Graph.to_pt or Graph.to_json."
 
 
-def read_eap_tensors(path: Path, shape: Shape) -> Graph:
-    _check_archive(path)
-    stored = _load(path)
+def read_eap_tensors(stored: Mapping[str, Any], shape: Shape) -> Graph:
     refuse_neurons(stored)
     check_architecture(stored.get("cfg"), shape)
     real = existing_edges(shape)
@@ -32,44 +34,6 @@ def read_eap_tensors(path: Path, shape: Shape) -> Graph:
         nodes=_candidates(stored, "nodes", np.arange(len(real)) > 0, lambda at: nodes[at - 1]),
         edges=_candidates(stored, "edges", real, lambda start, end: edge_at(start, end, shape)),
     )
-
-
-def _check_archive(path: Path) -> None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError):
-        members = []
-    if not any(member.filename.endswith("/data.pkl") for member in members):
-        raise AuditError(f"not a whole file in torch's zip format. {EXPORT}")
-    if sum(member.file_size for member in members) > limits.CIRCUIT_FILE_BYTES:
-        raise AuditError(
-            f"it unpacks to over {limits.CIRCUIT_FILE_BYTES // limits.MB} MB, the limit for a "
-            "circuit file. List the selected edges in a text file."
-        )
-
-
-def _load(path: Path) -> dict[str, Any]:
-    """The file's entries, with its marks and scores as numpy arrays."""
-    import torch
-
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # torch raises many kinds, and advises an unsafe load in their text
-        raise AuditError(
-            f"it is damaged, or holds Python objects, which are never unpickled. {EXPORT}"
-        ) from None
-    if not isinstance(stored, dict):
-        raise AuditError(f"not an EAP-IG graph. {EXPORT}")
-    for key in ("nodes_in_graph", "nodes_scores", "edges_in_graph", "edges_scores"):
-        tensor = stored.get(key)
-        if (
-            isinstance(tensor, torch.Tensor)
-            and tensor.layout == torch.strided
-            and tensor.numel() <= limits.CIRCUIT_FILE_BYTES
-        ):
-            stored[key] = tensor.detach().double().numpy()
-    return stored
 
 
 def _candidates(

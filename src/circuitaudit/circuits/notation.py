@@ -4,56 +4,57 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from circuitaudit.circuits.parts import Circuit, Edge, Node, Part
+from circuitaudit.circuits.parts import PORTS, Circuit, Edge, Node, Part
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.tasks.rows import POSITION_NAME
 
 INPUT_NAMES = ("input", "resid start")
-LOGITS_NAMES = ("logits", "resid end")
+LOGITS_NAMES = ("logits", "resid end", "resid_post")
 
 _INDEX = r"([0-9]{1,6})"
 _HEADS = [
     re.compile(pattern)
     for pattern in (
-        rf"a?{_INDEX}\.h?{_INDEX}",
-        rf"l{_INDEX}[. ]?h{_INDEX}",
+        rf"(?:a|head )?{_INDEX}\.h?{_INDEX}",
+        rf"{_INDEX}[-_]{_INDEX}",
+        rf"l(?:ayer)?[ _]?{_INDEX}[-._/ ]?h(?:ead)?[ _]?{_INDEX}",
+        rf"blocks\.{_INDEX}\.attn\.hook_(?:result|z) ?\[ ?: ?, ?: ?, ?{_INDEX} ?\]",
         rf"\( ?{_INDEX} ?, ?{_INDEX} ?\)",
         rf"\[ ?{_INDEX} ?, ?{_INDEX} ?\]",
     )
 ]
-_MLP = re.compile(rf"m(?:lp)?[ _]?{_INDEX}")
+_MLPS = [
+    re.compile(rf"m(?:lp)?[ _]?{_INDEX}"),
+    re.compile(rf"blocks\.{_INDEX}\.hook_mlp_out(?: ?\[ ?: ?\])?"),
+]
+_SMALL_FRACTION = re.compile(r"0\.0[0-9]+")
 _PORT = re.compile(r"(.*?) ?(?:<([qkv])>|\.([qkv]))")
 _OPEN_PAIR = re.compile(r"\(\s*[0-9]+")
-_SPELLINGS = (
+SPELLINGS = (
     "Write a head as a9.h6, 9.6, L9H6 or (9, 6), an MLP as m8, and an edge as a0.h1->a5.h5<q>."
 )
 
 
 def parse_parts(items: Sequence[object]) -> Circuit:
     """The circuit that a typed list names."""
-    return parse_placed(("", item) for item in rejoin_pairs(items))
-
-
-def parse_placed(items: Iterable[tuple[str, object]]) -> Circuit:
-    """As `parse_parts`, with each item's place in its file for the messages."""
     problems = Problems()
     parts: list[Part] = []
-    for where, item in items:
-        with problems.at(where):
+    for item in rejoin_pairs(items):
+        with problems.at():
             parts.append(parse_part(item))
     with problems.at():
         check_one_kind(parts)
     problems.raise_any()
     if not parts:
-        raise AuditError(f"the circuit is empty. {_SPELLINGS}")
+        raise AuditError(f"the circuit is empty. {SPELLINGS}")
     return Circuit.of(parts)
 
 
 def check_one_kind(parts: Iterable[Part]) -> None:
-    examples = {type(part): part for part in parts}
+    examples = {isinstance(part, Edge): part for part in parts}
     if len(examples) > 1:
         raise AuditError(
-            f"the circuit mixes nodes ({examples[Node]}) and edges ({examples[Edge]}). "
+            f"the circuit mixes nodes ({examples[False]}) and edges ({examples[True]}). "
             "List one kind only."
         )
 
@@ -82,6 +83,24 @@ def parse_part(item: object) -> Part:
         raise AuditError(f"{item!r:.80}: {error}") from None
 
 
+def is_part(item: object) -> bool:
+    try:
+        parse_part(item)
+    except AuditError:
+        return False
+    return True
+
+
+def is_model_end(name: str) -> bool:
+    """Whether this names the embeddings or the logits, which are always live."""
+    return plain(name) in INPUT_NAMES + LOGITS_NAMES
+
+
+def ports_of(node: Node) -> tuple[str, ...]:
+    """An MLP has one input, which has no name."""
+    return ("",) if node.is_mlp else PORTS
+
+
 def plain(text: str) -> str:
     """In lower case, with single spaces."""
     return " ".join(text.lower().split())
@@ -97,7 +116,7 @@ def _as_text(item: object) -> str:
         return f"({item[0]}, {item[1]})"
     if isinstance(item, str | int):
         return str(item)
-    raise AuditError(f"not a head, an MLP or an edge. {_SPELLINGS}")
+    raise AuditError(f"not a head, an MLP or an edge. {SPELLINGS}")
 
 
 def _node(text: str) -> Node:
@@ -108,24 +127,27 @@ def _node(text: str) -> Node:
         raise AuditError(
             "position names are letters, digits, _ and -, joined by +, as in a5.h5@S2+end."
         )
-    return Node(node.layer, node.head, tuple(sorted(positions)))
+    return Node.named(f"{node}@{'+'.join(sorted(positions))}") if positions else node
 
 
 def _unit(text: str) -> Node:
     name = plain(text)
-    if mlp := _MLP.fullmatch(name):
-        return Node(int(mlp[1]))
+    if _SMALL_FRACTION.fullmatch(name):
+        raise AuditError("this looks like a score. If it is a head, write it as in a0.h5.")
+    for pattern in _MLPS:
+        if mlp := pattern.fullmatch(name):
+            return Node.named(f"m{mlp[1]}")
     for pattern in _HEADS:
         if head := pattern.fullmatch(name):
-            return Node(int(head[1]), int(head[2]))
+            return Node.named(f"a{head[1]}.h{head[2]}")
     if name.isdigit():
         raise AuditError(
             "a bare number could be a layer or half of a head. Write an MLP as m8, and a head "
             'as a10.h10 or quoted, as in "10.10".'
         )
-    if name in INPUT_NAMES + LOGITS_NAMES:
+    if is_model_end(name):
         raise AuditError("input can only start an edge, and logits can only end one.")
-    raise AuditError(f"not a head, an MLP or an edge. {_SPELLINGS}")
+    raise AuditError(f"not a head, an MLP or an edge. {SPELLINGS}")
 
 
 def _edge(text: str) -> Edge:

@@ -1,50 +1,84 @@
-"""Maps from a part's name to its mark and score: EAP-IG, MIB and auto-circuit."""
+"""Maps from a part's name to its mark and score, as EAP-IG and MIB save them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from circuitaudit.circuits import notation
-from circuitaudit.circuits.graph import existing_edges
-from circuitaudit.circuits.parts import Edge, Node, Part
-from circuitaudit.circuits.selection import Candidates, Graph
+from circuitaudit.circuits.graph import edge_matrix, existing_edges, source_index
+from circuitaudit.circuits.parts import Circuit, Edge, Part
+from circuitaudit.circuits.selection import Candidates, Entry, Graph, Listing
+from circuitaudit.circuits.values import is_boolean, read_flag, read_score
 from circuitaudit.errors import AuditError, Problems, suggest
 from circuitaudit.models.shape import Shape
+from circuitaudit.wording import listed
 
 NEURON_KEYS = ("neurons", "neurons_in_graph", "neurons_scores")
-FLAGS = {"true": True, "1": True, "false": False, "0": False}
-NO_SCORE = ("", "none", "null", "~", ".nan")
+
+
+def is_eap_graph(document: Mapping[str, Any]) -> bool:
+    has_maps = any(isinstance(document.get(key), dict) for key in ("nodes", "edges"))
+    return has_maps and ("cfg" in document or {"nodes", "edges"} <= document.keys())
 
 
 def read_eap_graph(document: Mapping[str, Any], shape: Shape) -> Graph:
+    refuse_neurons(document)
     check_architecture(document.get("cfg"), shape)
     problems = Problems()
     sections = {}
-    for key, kind in (("nodes", Node), ("edges", Edge)):
+    for key in ("nodes", "edges"):
         with problems.at(key):
-            sections[key] = section = _candidates(document.get(key) or {})
-            if not all(isinstance(part, kind) for part in (*section.marked, *section.scores)):
+            entries = _entries(document.get(key) or {})
+            if any(isinstance(entry.part, Edge) != (key == "edges") for entry in entries):
                 raise AuditError(f"only {key} belong here. Export the graph again.")
+            sections[key] = Candidates.of(entries)
     problems.raise_any()
-    return Graph(nodes=sections["nodes"], edges=sections["edges"])
+    unread = [f"`{key}`" for key in document if key not in ("cfg", "nodes", "edges")]
+    notes = [f"Not read: {listed(unread)}."] if unread else []
+    return Graph(nodes=sections["nodes"], edges=sections["edges"], notes=notes)
 
 
-def read_score_map(document: Mapping[str, Any], shape: Shape) -> Graph:
-    candidates = _candidates(document)
-    parts = list({*candidates.marked, *candidates.scores})
+def is_selected_by_nodes(graph: Graph, shape: Shape) -> bool:
+    """Whether the marked edges are just those that EAP-IG marks when it selects nodes.
+
+    It marks every edge that leaves the input or a chosen node. Pruning then drops those that end
+    at another node.
+    """
+    nodes = Circuit.of(graph.nodes.marked).nodes
+    edges = Circuit.of(graph.edges.marked).edges
+    if not (nodes and edges):
+        return False
+    real = existing_edges(shape)
+    chosen = np.zeros(len(real), dtype=bool)
+    chosen[[source_index(node, shape) for node in (None, *nodes)]] = True
+    leaving = real & chosen[:, None]
+    inputs = [Edge(None, node, port) for node in nodes for port in notation.ports_of(node)]
+    reached = edge_matrix([*inputs, Edge(None, None)], shape)[0]
+    marked = edge_matrix(edges, shape)
+    return np.array_equal(marked, leaving) or np.array_equal(marked, leaving & reached)
+
+
+def read_score_map(document: Mapping[str, Any], shape: Shape) -> Listing:
+    entries = _entries(document)
+    parts = list({entry.part for entry in entries})
     notation.check_one_kind(parts)
     _check_span(parts, shape)
-    is_edges = any(isinstance(part, Edge) for part in parts)
-    return Graph(edges=candidates) if is_edges else Graph(nodes=candidates)
+    if any(isinstance(value, list) for value in document.values()):
+        return Listing(entries, ["A part's score is the mean of its list."])
+    return Listing(entries)
 
 
 def refuse_neurons(mapping: Mapping[str, Any]) -> None:
     for key in NEURON_KEYS:
         if mapping.get(key) is not None:
             raise AuditError(
-                f"the file has neuron-level masks (`{key}`), which cannot be audited. Export the "
-                "circuit with whole nodes or edges."
+                f"the file has neuron-level masks (`{key}`). They select coordinates of a node's "
+                "output, not an MLP's neurons, and cannot be audited. Export the circuit with "
+                "whole nodes or edges."
             )
 
 
@@ -54,8 +88,10 @@ def check_architecture(cfg: object, shape: Shape) -> None:
             "`cfg` with `n_layers` and `n_heads` is missing, so the file cannot be checked "
             "against the model. Export it again with EAP-IG's Graph.to_json."
         )
-    parallel = _flag(cfg.get("parallel_attn_mlp", shape.parallel), "parallel_attn_mlp")
-    layers, heads, width = cfg["n_layers"], cfg["n_heads"], cfg.get("d_model", shape.width)
+    parallel = read_flag(cfg.get("parallel_attn_mlp", shape.parallel))
+    layers = cfg["n_layers"]
+    heads = cfg["n_heads"]
+    width = cfg.get("d_model", shape.width)
     sizes = [str(size).removesuffix(".0") for size in (layers, heads, width)]
     if sizes != [str(shape.layers), str(shape.heads), str(shape.width)] or (
         parallel != shape.parallel
@@ -72,14 +108,9 @@ def _another_model(described: str, shape: Shape) -> AuditError:
     )
 
 
-def _check_span(parts: list[Part], shape: Shape) -> None:
+def _check_span(parts: Sequence[Part], shape: Shape) -> None:
     """With no `cfg`, the names show a larger model, or the whole graph of a smaller one."""
-    nodes = {
-        node
-        for part in parts
-        for node in ((part.source, part.target) if isinstance(part, Edge) else (part,))
-        if node
-    }
+    nodes = Circuit.of(parts).touched
     layers = 1 + max((node.layer for node in nodes), default=0)
     heads = 1 + max((node.head or 0 for node in nodes), default=0)
     if layers > shape.layers or heads > shape.heads:
@@ -91,55 +122,40 @@ def _check_span(parts: list[Part], shape: Shape) -> None:
                 raise _another_model(f"{layers} layers, {heads} heads", shape)
 
 
-def _candidates(entries: object) -> Candidates:
-    if not isinstance(entries, Mapping):
+def _entries(named: object) -> list[Entry]:
+    if not isinstance(named, Mapping):
         raise AuditError("expected a map from each name to its `in_graph` and `score`.")
     problems = Problems()
-    marked: list[Part] = []
-    scores: dict[Part, float] = {}
-    for name, entry in entries.items():
-        if isinstance(entry, Mapping):
-            refuse_neurons(entry)
+    entries = []
+    for name, value in named.items():
+        if isinstance(value, Mapping):
+            refuse_neurons(value)
         # The embeddings and the logits are always live, so they take no place in a top N.
-        if notation.plain(name) in notation.INPUT_NAMES + notation.LOGITS_NAMES:
+        if notation.is_model_end(name):
             continue
+        where = ""
         try:  # not `problems.at`, which is slow for a million edges
             part = notation.parse_part(name)
-            is_marked, score = _entry(name, entry)
+            where = repr(name)
+            entries.append(_entry(part, value))
         except AuditError as error:
-            problems.add("", str(error))
-            continue
-        if is_marked:
-            marked.append(part)
-        if not math.isnan(score) and scores.setdefault(part, score) != score:
-            problems.add(repr(name), f"{part} is given twice, with two scores. Keep one.")
+            problems.add(where, str(error))
     problems.raise_any()
-    return Candidates(marked, scores)
+    return entries
 
 
-def _entry(name: str, entry: object) -> tuple[bool, float]:
-    if not isinstance(entry, Mapping):
-        # Early EAP-IG files give a node's mark alone, and auto-circuit an edge's score alone.
-        is_flag = str(entry).lower() in ("true", "false")
-        return (_flag(entry, name), math.nan) if is_flag else (False, _score(entry, name))
-    if entry and "in_graph" not in entry and "score" not in entry:
-        key = next(iter(entry))
-        raise AuditError(f"{name!r}: unknown key {key!r}. {suggest(key, ('in_graph', 'score'))}")
-    return _flag(entry.get("in_graph", False), name), _score(entry.get("score"), name)
-
-
-def _flag(value: object, name: str) -> bool:
-    flag = FLAGS.get(str(value).strip().lower())
-    if flag is None:
-        raise AuditError(f"{name!r}: {value!r:.40} is neither true nor false. Write one of them.")
-    return flag
-
-
-def _score(value: object, name: str) -> float:
-    text = str(value).strip().lower()
-    try:
-        return math.nan if text in NO_SCORE else float(text.replace(".inf", "inf"))
-    except ValueError:
-        raise AuditError(
-            f"{name!r}: the score {value!r:.40} is not a number. Write it as in 0.25."
-        ) from None
+def _entry(part: Part, value: object) -> Entry:
+    if isinstance(value, Mapping):
+        if value and "in_graph" not in value and "score" not in value:
+            key = next(iter(value))
+            raise AuditError(f"unknown key {key!r}. {suggest(key, ('in_graph', 'score'))}")
+        return Entry(part, read_flag(value.get("in_graph", False)), read_score(value.get("score")))
+    if isinstance(value, list):
+        trials = [read_score(trial) for trial in value]
+        if not all(map(math.isfinite, trials)):
+            raise AuditError("its list of scores has a gap or an infinity, and so has no mean.")
+        return Entry(part, marked=False, score=fmean(trials) if trials else math.nan)
+    # Early EAP-IG files give a node's mark alone, and auto-circuit an edge's score alone.
+    if is_boolean(value):
+        return Entry(part, read_flag(value))
+    return Entry(part, marked=False, score=read_score(value))

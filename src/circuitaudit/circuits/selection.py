@@ -1,14 +1,33 @@
 """Chooses a circuit from a file that marks or scores its parts."""
 
+import math
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-from circuitaudit.circuits.parts import Circuit, Part
-from circuitaudit.errors import AuditError
+from circuitaudit.circuits.notation import check_one_kind
+from circuitaudit.circuits.parts import PORTS, Circuit, Edge, Part
+from circuitaudit.errors import AuditError, Problems
 
 Rank = Literal["absolute", "signed"]
+
+
+class Entry(NamedTuple):
+    """What a file says of one part."""
+
+    part: Part
+    marked: bool = True
+    score: float = math.nan
+    role: str = ""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The entries of a file, or of a section of one, with notes on how they were read."""
+
+    entries: Sequence[Entry] = ()
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -18,23 +37,47 @@ class Candidates:
     marked: Sequence[Part] = ()
     scores: Mapping[Part, float] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "Candidates":
+        problems = Problems()
+        marked = []
+        scores: dict[Part, float] = {}
+        for entry in entries:
+            if entry.marked:
+                marked.append(entry.part)
+            if math.isnan(entry.score):
+                continue
+            if scores.setdefault(entry.part, entry.score) != entry.score:
+                problems.add("", f"{entry.part} is given twice, with two scores. Keep one.")
+        problems.raise_any()
+        return cls(marked, scores)
+
     @property
     def scored(self) -> bool:
         # EAP-IG writes a score of zero on every edge when it has scored only nodes.
         return any(self.scores.values())
-
-    @property
-    def finite_scores(self) -> dict[str, float]:
-        """Empty if nothing is scored. JSON has no infinity, so the largest float stands for it."""
-        scores, most = self.scores if self.scored else {}, sys.float_info.max
-        return {str(part): min(max(score, -most), most) for part, score in scores.items()}
 
 
 @dataclass(frozen=True)
 class Graph:
     nodes: Candidates = Candidates()
     edges: Candidates = Candidates()
-    roles: Mapping[str, Circuit] = field(default_factory=dict)
+    roles: Mapping[str, Sequence[Part]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    joined_ports: bool = False  # an edge into a head's query stands for all three of its inputs
+
+    @classmethod
+    def of(cls, listing: Listing) -> "Graph":
+        """A listing holds nodes or edges, never both."""
+        check_one_kind(entry.part for entry in listing.entries)
+        roles: dict[str, list[Part]] = {}
+        for entry in listing.entries:
+            if entry.role:
+                roles.setdefault(entry.role, []).append(entry.part)
+        candidates = Candidates.of(listing.entries)
+        if any(isinstance(entry.part, Edge) for entry in listing.entries):
+            return cls(edges=candidates, roles=roles, notes=listing.notes)
+        return cls(nodes=candidates, roles=roles, notes=listing.notes)
 
 
 def select(
@@ -44,7 +87,8 @@ def select(
         chosen = _marked(graph)
     else:
         chosen = _best(graph, top, threshold, rank)
-    circuit, roles = Circuit.of(chosen), graph.roles
+    circuit = Circuit.of(each for part in chosen for each in _stands_for(part, graph))
+    roles = _chosen_roles(graph, set(chosen))
     if as_nodes and circuit.is_edges:
         circuit = Circuit.of(circuit.touched)
         roles = {role: Circuit.of(members.touched) for role, members in roles.items()}
@@ -53,8 +97,31 @@ def select(
     return Circuit.of(
         circuit.parts,
         roles={role: tuple(map(str, members.parts)) for role, members in roles.items()},
-        scores=(graph.edges if circuit.is_edges else graph.nodes).finite_scores,
+        scores=_stored_scores(graph.edges if circuit.is_edges else graph.nodes, graph),
     )
+
+
+def _stands_for(part: Part, graph: Graph) -> list[Part]:
+    if graph.joined_ports and isinstance(part, Edge) and part.port:
+        return [replace(part, port=port) for port in PORTS]
+    return [part]
+
+
+def _chosen_roles(graph: Graph, chosen: set[Part]) -> dict[str, Circuit]:
+    kept = {role: chosen.intersection(parts) for role, parts in graph.roles.items()}
+    return {role: Circuit.of(parts) for role, parts in kept.items() if parts}
+
+
+def _stored_scores(candidates: Candidates, graph: Graph) -> dict[str, float]:
+    """Empty if nothing is scored. JSON has no infinity, so the largest float stands for it."""
+    if not candidates.scored:
+        return {}
+    most = sys.float_info.max
+    return {
+        str(each): min(max(score, -most), most)
+        for part, score in candidates.scores.items()
+        for each in _stands_for(part, graph)
+    }
 
 
 def _marked(graph: Graph) -> Sequence[Part]:
@@ -64,18 +131,23 @@ def _marked(graph: Graph) -> Sequence[Part]:
     if graph.nodes.marked and not graph.edges.scored:
         return graph.nodes.marked
     if graph.edges.scored or graph.nodes.scored:
+        kind, candidates = _ranked_kind(graph)
         raise AuditError(
-            f"the file scores its {'edges' if graph.edges.scored else 'nodes'} but selects none. "
-            "Say how many to keep with `circuit: {file: FILE, top: N}`, or give `threshold:` in "
-            "place of `top:`. `rank: signed` ranks by signed score, not by size."
+            f"the file scores its {kind} but selects none. Say how many of the "
+            f"{len(candidates.scores):,} to keep with `circuit: {{file: FILE, top: N}}`, or give "
+            "`threshold:` in place of `top:`. `rank: signed` ranks by signed score, not by size."
         )
     raise AuditError("the circuit is empty: nothing in the file is selected or scored.")
+
+
+def _ranked_kind(graph: Graph) -> tuple[str, Candidates]:
+    return ("edges", graph.edges) if graph.edges.scored else ("nodes", graph.nodes)
 
 
 def _best(graph: Graph, top: int | None, threshold: float | None, rank: Rank) -> list[Part]:
     if top is not None and threshold is not None:
         raise AuditError("both `top:` and `threshold:` are given. Keep one.")
-    kind, candidates = ("edges", graph.edges) if graph.edges.scored else ("nodes", graph.nodes)
+    kind, candidates = _ranked_kind(graph)
     if not candidates.scored:
         raise AuditError("the file has no scores to select by. Remove `top:` or `threshold:`.")
     ranked = [

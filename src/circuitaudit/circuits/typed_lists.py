@@ -1,68 +1,95 @@
-"""Circuits that people list: plain text, lists by role, and lists of heads and MLPs."""
+"""Lists of parts: names, pairs of layer and head, and pairs of an edge's ends, scored or not."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from circuitaudit.circuits.notation import parse_parts, parse_placed, rejoin_pairs
-from circuitaudit.circuits.parts import Circuit
-from circuitaudit.circuits.selection import Candidates, Graph
-from circuitaudit.errors import Problems
+from circuitaudit.circuits.notation import parse_part, rejoin_pairs
+from circuitaudit.circuits.selection import Entry, Listing
+from circuitaudit.circuits.values import is_number, is_whole, read_score
+from circuitaudit.errors import AuditError, Problems
 
-PLAIN_KEYS = ("heads", "mlps", "nodes", "edges", "circuit")  # these name no role
+# Edge Pruning can hold the two embeddings apart. Together they are the input.
+EMBEDDINGS = ("tok_embeds", "pos_embeds")
 
-# A bracketed pair keeps its comma. Other brackets and quotes are those of a pasted Python list.
+# A bracketed pair or index keeps its commas. Other brackets and quotes are those of a pasted list.
 _ITEM = re.compile(
     r"""\s*+(
         [(\[] \s* \d+ \s*,\s* \d+ \s* [)\]] [^,;\[\]"']*
-        | [^,;\[\]"']+
+        | (?: [^,;\[\]"'] | \[ \s* : [\s:,\d]* \] )+
     )""",
     re.VERBOSE,
 )
 
 
-def read_lines(text: str) -> Graph:
-    return _graph(parse_placed(_items(text)))
-
-
-def read_list(items: Sequence[object]) -> Graph:
-    return _graph(parse_parts(items))
-
-
-def read_groups(document: Mapping[str, Any]) -> Graph:
-    """A map from a role, or from `heads` and `mlps`, to a list."""
-    is_head_list = any(key.strip().lower() in PLAIN_KEYS for key in document)
-    problems = Problems()
-    groups: dict[str, list[object]] = {}
-    for key, value in document.items():
-        name = key.strip().lower()
-        if isinstance(value, list):
-            items = rejoin_pairs(value)
-            groups[key] = list(map(_mlp, items) if name == "mlps" else items)
-        # Beside such lists, an entry like the model's name is a note.
-        elif not is_head_list or name in PLAIN_KEYS or name in ("head", "mlp"):
-            problems.add(key, "expected a list, such as [a9.h6, a9.h9] or [].")
-    with problems.at():
-        circuit = parse_placed((key, item) for key, items in groups.items() for item in items)
-    problems.raise_any()
-    roles = {
-        key: parse_parts(items)
-        for key, items in groups.items()
-        if items and key.strip().lower() not in PLAIN_KEYS
-    }
-    return _graph(circuit, roles)
-
-
-def _mlp(item: object) -> object:
-    return f"m{item.strip()}" if isinstance(item, str) and item.strip().isdigit() else item
-
-
-def _items(text: str) -> Iterator[tuple[str, str]]:
+def read_lines(text: str) -> Listing:
+    """Names, any number to a line; or a name and its score on every line."""
+    lines = {}
     for number, line in enumerate(text.split("\n"), 1):
         listed = " ".join(line.partition("#")[0].replace("\t", ",").split())
-        for item in _ITEM.findall(listed.removeprefix("- ")):
-            yield f"line {number}", item.strip()
+        items = [item.strip() for item in _ITEM.findall(listed.removeprefix("- "))]
+        if items:
+            lines[f"line {number}"] = items
+    if len(lines) > 1 and all(map(_is_name_and_score, lines.values())):
+        return Listing(_entries(lines.items()), ["The number after each name is its score."])
+    return Listing(_entries((where, item) for where, items in lines.items() for item in items))
 
 
-def _graph(circuit: Circuit, roles: Mapping[str, Circuit] | None = None) -> Graph:
-    return Graph(Candidates(circuit.nodes), Candidates(circuit.edges), roles or {})
+def read_list(items: Sequence[object]) -> Listing:
+    items = _join_embeddings(list(rejoin_pairs(items)))
+    triples = [item for item in items if isinstance(item, list) and len(item) == 3]
+    if triples and all(is_whole(value) for triple in triples for value in triple):
+        raise AuditError(
+            f"three whole numbers ({', '.join(triples[0])}) could be a layer, a head and a score, "
+            "or hold a position. Write names, such as a9.h6@end, or scores with a decimal point."
+        )
+    entries = _entries(("", item) for item in items)
+    if len({entry.marked for entry in entries}) > 1:
+        raise AuditError("only some entries have a score. Give one to all of them, or to none.")
+    return Listing(entries)
+
+
+def _is_name_and_score(items: Sequence[str]) -> bool:
+    return len(items) == 2 and not is_number(items[0]) and is_number(items[1])
+
+
+def _entries(placed: Iterable[tuple[str, object]]) -> list[Entry]:
+    problems = Problems()
+    entries = []
+    for where, item in placed:
+        with problems.at(where):
+            entries.append(_entry(item))
+    problems.raise_any()
+    return entries
+
+
+def _entry(item: object) -> Entry:
+    match item:
+        case [layer, head] if is_whole(layer):
+            return Entry(parse_part([layer, head]))
+        case [layer, head, score] if is_whole(layer):
+            return Entry(parse_part([layer, head]), marked=False, score=read_score(score))
+        case [name, score] if is_number(score) and not is_number(name):
+            return Entry(parse_part(name), marked=False, score=read_score(score))
+        case [str(source), str(target)]:
+            return Entry(parse_part(f"{source}->{target}"))
+        case [str(source), str(target), score] if is_number(score):
+            return Entry(parse_part(f"{source}->{target}"), marked=False, score=read_score(score))
+    return Entry(parse_part(item))
+
+
+def _join_embeddings(items: list[object]) -> list[object]:
+    others: list[object] = []
+    readers: dict[str, set[str]] = {embedding: set() for embedding in EMBEDDINGS}
+    for item in items:
+        match item:
+            case [str(source), str(target)] if source in EMBEDDINGS:
+                readers[source].add(target)
+            case _:
+                others.append(item)
+    of_tokens, of_positions = readers.values()
+    if one_sided := sorted(of_tokens ^ of_positions):
+        raise AuditError(
+            f"{one_sided[0]} reads only one of tok_embeds and pos_embeds, which are audited "
+            "together. Write `input` for both, to keep the whole embedding on such edges."
+        )
+    return others + [["input", target] for target in sorted(of_tokens)]

@@ -40,6 +40,7 @@ class ResolvedClaim:
     contrasts: list[ResolvedTask] = field(default_factory=list)
     corpora: list[PromptSet] = field(default_factory=list)
     replicas: list[ResolvedReplica] = field(default_factory=list)
+    circuit_notes: list[str] = field(default_factory=list)  # what was read from files, and left
 
     @property
     def methods(self) -> list[str]:
@@ -95,7 +96,9 @@ class ClaimResolver:
         replicas = self._replicas(spec, subject, problems)
         problems.raise_any()
         spec = _filled_in(spec, subject, [control for control, _ in controls], replicas)
-        return ResolvedClaim(name, spec, subject, controls, contrasts, corpora, replicas)
+        given = [spec.circuit, *(replica.spec.circuit for replica in replicas)]
+        notes = [note for each in given if each for note in self._circuits.notes(each, model.shape)]
+        return ResolvedClaim(name, spec, subject, controls, contrasts, corpora, replicas, notes)
 
     def _circuit(
         self, spec: CircuitSpec, model: Model, task: ResolvedTask | None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
-from circuitaudit.circuits.files import read_circuit
+from circuitaudit.circuits.files import Reading, read_circuit_file
 from circuitaudit.circuits.graph import check_fits
 from circuitaudit.circuits.notation import parse_parts
 from circuitaudit.circuits.parts import Circuit
@@ -31,37 +31,40 @@ class GivenCircuits:
             return CircuitSpec(parts=list(map(str, parse_parts([spec.name]).parts)))
         except AuditError:
             raise AuditError(
-                f"'{spec.name}' is not a built-in circuit, a file in {self._folder.root} or a list of "
-                f"nodes. {suggest(spec.name, BUILTIN_CIRCUITS)}"
+                f"'{spec.name}' is not a built-in circuit, a file in {self._folder.root} or a "
+                f"list of nodes. {suggest(spec.name, BUILTIN_CIRCUITS)}"
             ) from None
 
     def circuit(self, spec: CircuitSpec, shape: Shape) -> Circuit:
         """`spec` is explicit, and not a proposal."""
+        return self._reading(spec, shape).circuit
 
-        def read() -> Circuit:
-            circuit = self._circuit(spec, shape)
-            check_fits(circuit, shape)
-            return circuit
+    def notes(self, spec: CircuitSpec, shape: Shape) -> list[str]:
+        """What was read from the circuit's file, and what was left."""
+        if not spec.file:
+            return []
+        return [f"{spec.file}: {' '.join(self._reading(spec, shape).notes)}"]
+
+    def _reading(self, spec: CircuitSpec, shape: Shape) -> Reading:
+        def read() -> Reading:
+            reading = self._read(spec, shape)
+            check_fits(reading.circuit, shape)
+            return reading
 
         return self._folder.once(("circuit", repr(spec), shape), read)
 
-    def _circuit(self, spec: CircuitSpec, shape: Shape) -> Circuit:
+    def _read(self, spec: CircuitSpec, shape: Shape) -> Reading:
         if spec.builtin:
-            return BUILTIN_CIRCUITS[spec.builtin].circuit
+            return Reading(BUILTIN_CIRCUITS[spec.builtin].circuit)
         if spec.file:
-            options = spec.model_dump(include={"top", "threshold", "rank"})
-            as_nodes = spec.audit_as == "nodes"
-            circuit = read_circuit(
-                self._folder.path(spec.file), shape, as_nodes=as_nodes, **options
-            )
-            if spec.audit_as == "edges" and not circuit.is_edges:
-                raise AuditError(f"{spec.file} holds nodes, not edges. Remove `as`.")
+            reading = read_circuit_file(self._folder.path(spec.file), shape, spec)
             self._folder.record(spec.file)
-            return circuit
+            return reading
         if spec.roles:
-            roles = {role: parse_parts(items).parts for role, items in spec.roles.items()}
-            names = {role: tuple(map(str, parts)) for role, parts in roles.items()}
-            return replace(
-                parse_parts([name for own in names.values() for name in own]), roles=names
-            )
-        return parse_parts(spec.parts or [])
+            roles = {
+                role: tuple(map(str, parse_parts(items).parts))
+                for role, items in spec.roles.items()
+            }
+            circuit = parse_parts([name for names in roles.values() for name in names])
+            return Reading(replace(circuit, roles=roles))
+        return Reading(parse_parts(spec.parts or []))

@@ -63,4 +63,4 @@ def notes(claim: ResolvedClaim, engine: Engine) -> list[str]:
     ]
     tasks = [claim.subject.task, *(task for _, task in claim.controls), *claim.contrasts]
     found += [f"{task.name}: {assumed}" for task in tasks for assumed in task.encoded.assumed]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found + claim.circuit_notes))

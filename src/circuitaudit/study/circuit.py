@@ -1,10 +1,10 @@
 """The keys of a circuit."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from circuitaudit.study.section import Positive, Section
+from circuitaudit.study.section import Distinct, OneOrMore, Positive, Section
 
 Rank = Literal["absolute", "signed"]
 
@@ -29,6 +29,8 @@ class CircuitSpec(Section):
     top: Positive | None = None
     threshold: float | None = None
     rank: Rank = "absolute"
+    score: str | None = None  # the column to rank by
+    sections: Annotated[list[str], OneOrMore, Distinct, Field(min_length=1)] | None = None
     audit_as: Literal["nodes", "edges"] | None = Field(default=None, alias="as")
 
     @classmethod
@@ -41,7 +43,7 @@ class CircuitSpec(Section):
     def _check(self) -> Self:
         if self.name is None:
             self._exactly_one("parts", "roles", "file", "builtin", "propose")
-        return self._only_with("file", "top", "threshold", "rank", "audit_as")
+        return self._only_with("file", "top", "threshold", "rank", "score", "sections", "audit_as")
 
 
 def _parts(value: Any) -> Any:
