@@ -17,27 +17,33 @@ CRITERIA = {
 
 
 def number(value: float, beside: float | None = None) -> str:
-    """Two decimals, or more if two would round it to the threshold that it stands beside."""
+    """Two decimals, or as many as it takes to show which side of a threshold it is on."""
     if isnan(value):
         return "n/a"
     if isinf(value):
         return "+inf" if value > 0 else "-inf"
     digits = 2 if abs(value) < 1000 else 0
-    while beside is not None and value != beside and round(value, digits) == beside and digits < 9:
+    while beside is not None and digits < 12:
+        if _side(round(value, digits), beside) == _side(value, beside):
+            break
         digits += 1
     return f"{value:z.{digits}f}"
+
+
+def _side(value: float, limit: float) -> tuple[bool, bool]:
+    return value < limit, value > limit
 
 
 def threshold(value: float) -> str:
     return f"{value:.2f}" if round(value, 2) == value else f"{value:g}"
 
 
-def interval(low: float, high: float) -> str:
+def interval(low: float, high: float, beside: float | None = None) -> str:
     if isnan(low) or isnan(high):
         return ""
     if high == inf and not isinf(low):
-        return f"at least {number(low)}"
-    return f"[{number(low)}, {number(high)}]"
+        return f"at least {number(low, beside)}"
+    return f"[{number(low, beside)}, {number(high, beside)}]"
 
 
 def listed(words: Iterable[str]) -> str:

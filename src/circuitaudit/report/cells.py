@@ -18,7 +18,7 @@ class Grid:
 
 def shown(estimate: Estimate, beside: float | None = None) -> str:
     """A value with its interval, never rounded to the threshold that it stands beside."""
-    bounds = interval(estimate.low, estimate.high)
+    bounds = interval(estimate.low, estimate.high, beside)
     bounds = f"({bounds})" if bounds[:1].isalpha() else bounds
     return f"{number(estimate.value, beside)} {bounds}".strip()
 
