@@ -19,6 +19,7 @@ rule all:
         audit.targets,
 
 
+include: "rules/common.smk"
 include: "rules/models.smk"
 include: "rules/prompts.smk"
 include: "rules/circuits.smk"
@@ -35,12 +36,12 @@ include: "rules/report.smk"
 
 
 onstart:
-    audit.on_start()
+    audit.run.on_start()
 
 
 onsuccess:
-    audit.on_success()
+    audit.run.on_success()
 
 
 onerror:
-    audit.on_error()
+    audit.run.on_error()

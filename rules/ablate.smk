@@ -1,61 +1,28 @@
-rule ablate:
-    """Knock the circuit out, and run it alone, under one method."""
+# Knock the circuit out, and run it alone, under one method.
+use rule _heavy_job as ablate with:
     input:
-        audit.inputs("ablate"),
+        unpack(audit.reads("ablate", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("ablate"),
+        **audit.writes("ablate", ["scores"]),
     log:
         audit.log("ablate"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("ablate"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/ablate.py"
 
 
-rule restore:
-    """Write the circuit's clean values into the counterfactual run."""
+# Write the circuit's clean values into the counterfactual run.
+use rule _heavy_job as restore with:
     input:
-        audit.inputs("restore"),
+        unpack(audit.reads("restore", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("restore"),
+        **audit.writes("restore", ["scores"]),
     log:
         audit.log("restore"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("restore"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/restore.py"
 
 
-rule random_baseline:
-    """Knock out a range of matched random circuits."""
+# Knock out a range of matched random circuits.
+use rule _heavy_job as random_baseline with:
     input:
-        audit.inputs("random_baseline"),
+        unpack(audit.reads("random_baseline", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("random_baseline"),
+        **audit.writes("random_baseline", ["scores"]),
     log:
         audit.log("random_baseline"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("random_baseline"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/random_baseline.py"

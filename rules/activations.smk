@@ -1,40 +1,18 @@
-rule activations:
-    """Cache one shard's node values, and score the intact model."""
+# Cache one shard's node values, and score the intact model.
+use rule _heavy_job as activations with:
     input:
-        audit.inputs("activations"),
+        unpack(audit.reads("activations", ["model", "prompts"])),
     output:
-        **audit.outputs("activations"),
+        **audit.writes("activations", ["activations", "scores"]),
     log:
         audit.log("activations"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("activations"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/activations.py"
 
 
-rule means:
-    """Reduce the shards to one method's means."""
+# Reduce the shards to one method's means.
+use rule _heavy_job as means with:
     input:
-        audit.inputs("means"),
+        unpack(audit.reads("means", ["prompts", "activations"])),
     output:
-        **audit.outputs("means"),
+        **audit.writes("means", ["means"]),
     log:
         audit.log("means"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("means"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/means.py"

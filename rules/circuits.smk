@@ -1,36 +1,16 @@
-rule circuit:
-    """Write a circuit that the study gives."""
-    input:
-        audit.inputs("circuit"),
+# Write a circuit that the study gives.
+use rule _local_job as circuit with:
     output:
-        **audit.outputs("circuit"),
+        **audit.writes("circuit", ["circuit"]),
     log:
         audit.log("circuit"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("circuit"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/circuit.py"
 
 
-rule propose:
-    """Keep the nodes with the largest effect on the discovery rows."""
+# Keep the nodes with the largest effect on the discovery rows.
+use rule _local_job as propose with:
     input:
-        audit.inputs("propose"),
+        unpack(audit.reads("propose", ["baseline", "nodes"])),
     output:
-        **audit.outputs("propose"),
+        **audit.writes("propose", ["circuit"]),
     log:
         audit.log("propose"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("propose"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/propose.py"

@@ -1,40 +1,18 @@
-rule confounds:
-    """Knock the circuit out with frozen norms."""
+# Knock the circuit out with frozen norms.
+use rule _heavy_job as confounds with:
     input:
-        audit.inputs("confounds"),
+        unpack(audit.reads("confounds", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("confounds"),
+        **audit.writes("confounds", ["scores"]),
     log:
         audit.log("confounds"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("confounds"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/confounds.py"
 
 
-rule nodes:
-    """Knock out each node alone, and find backup heads."""
+# Knock out each node alone, and find backup heads.
+use rule _heavy_job as nodes with:
     input:
-        audit.inputs("nodes"),
+        unpack(audit.reads("nodes", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("nodes"),
+        **audit.writes("nodes", ["scores"]),
     log:
         audit.log("nodes"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("nodes"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/nodes.py"

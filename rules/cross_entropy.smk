@@ -1,38 +1,18 @@
-rule cross_entropy:
-    """Per-token cross-entropy under one method."""
+# Per-token cross-entropy under one method.
+use rule _heavy_job as cross_entropy with:
     input:
-        audit.inputs("cross_entropy"),
+        unpack(audit.reads("cross_entropy", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("cross_entropy"),
+        **audit.writes("cross_entropy", ["tokens"]),
     log:
         audit.log("cross_entropy"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("cross_entropy"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/cross_entropy.py"
 
 
-rule ce_estimates:
-    """Pool the deltas, and band and flag them."""
+# Pool the deltas, and band and flag them.
+use rule _local_job as ce_estimates with:
     input:
-        audit.inputs("ce_estimates"),
+        unpack(audit.reads("ce_estimates", ["scopes", "verify"])),
     output:
-        **audit.outputs("ce_estimates"),
+        **audit.writes("ce_estimates", ["estimates", "ce_tokens", "corpus_tokens", "cross_entropy"]),
     log:
         audit.log("ce_estimates"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("ce_estimates"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/ce_estimates.py"

@@ -1,19 +1,8 @@
-rule evidence:
-    """The runs of one test beyond the five criteria."""
+# The runs of one test beyond the five criteria.
+use rule _heavy_job as evidence with:
     input:
-        audit.inputs("evidence"),
+        unpack(audit.reads("evidence", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("evidence"),
+        **audit.writes("evidence", ["scores"]),
     log:
         audit.log("evidence"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("evidence"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/evidence.py"

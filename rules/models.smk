@@ -1,38 +1,14 @@
-rule fetch:
-    """Download a hub model's weights, on the submitting host."""
-    input:
-        audit.inputs("fetch"),
+# Download a hub model's weights, on the submitting host.
+use rule _local_job as fetch with:
     output:
-        **audit.outputs("fetch"),
+        **audit.writes("fetch", ["receipt"]),
     log:
         audit.log("fetch"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("fetch"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/fetch.py"
 
 
-rule train:
-    """Train one seed of the toy model, on one thread so that it repeats exactly."""
-    input:
-        audit.inputs("train"),
+# Train one seed of the toy model, on one thread so that it repeats exactly.
+use rule _heavy_job as train with:
     output:
-        **audit.outputs("train"),
+        **audit.writes("train", ["checkpoints"]),
     log:
         audit.log("train"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("train"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/train.py"

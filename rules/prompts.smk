@@ -1,17 +1,6 @@
-rule prompts:
-    """Tokenise one split of a task, or a corpus."""
-    input:
-        audit.inputs("prompts"),
+# Tokenise one split of a task, or a corpus.
+use rule _local_job as prompts with:
     output:
-        **audit.outputs("prompts"),
+        **audit.writes("prompts", ["prompts"]),
     log:
         audit.log("prompts"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("prompts"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/prompts.py"

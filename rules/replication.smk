@@ -1,38 +1,18 @@
-rule match:
-    """Match the circuit's heads in another seed."""
+# Match the circuit's heads in another seed.
+use rule _heavy_job as match with:
     input:
-        audit.inputs("match"),
+        unpack(audit.reads("match", ["model", "original", "prompts", "circuit"])),
     output:
-        **audit.outputs("match"),
+        **audit.writes("match", ["circuit"]),
     log:
         audit.log("match"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("match"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/match.py"
 
 
-rule replication:
-    """Estimate each template, seed and checkpoint."""
+# Estimate each template, seed and checkpoint.
+use rule _local_job as replication with:
     input:
-        audit.inputs("replication"),
+        unpack(audit.reads("replication", ["task", "replicas"])),
     output:
-        **audit.outputs("replication"),
+        **audit.writes("replication", ["contexts", "estimates", "matches"]),
     log:
         audit.log("replication"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("replication"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/replication.py"

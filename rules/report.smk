@@ -1,36 +1,18 @@
-rule report:
-    """The offline HTML report."""
+# The offline HTML report.
+use rule _local_job as report with:
     input:
-        audit.inputs("report"),
+        unpack(audit.reads("report", ["tables"])),
     output:
-        **audit.outputs("report"),
+        **audit.writes("report", ["report"]),
     log:
         audit.log("report"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("report"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/report.py"
 
 
-rule paper:
-    """Figures and LaTeX for a paper."""
+# Figures and LaTeX for a paper.
+use rule _local_job as paper with:
     input:
-        audit.inputs("paper"),
+        unpack(audit.reads("paper", ["tables"])),
     output:
-        **audit.outputs("paper"),
+        **audit.writes("paper", ["paper"]),
     log:
         audit.log("paper"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("paper"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/paper.py"

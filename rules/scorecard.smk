@@ -1,55 +1,28 @@
-rule estimates:
-    """A claim's estimates and intervals."""
+# A claim's estimates and intervals.
+use rule _local_job as estimates with:
     input:
-        audit.inputs("estimates"),
+        unpack(audit.reads("estimates", ["circuit", "task", "restore", "controls", "contrasts", "counterfactuals", "evidence"])),
     output:
-        **audit.outputs("estimates"),
+        **audit.writes("estimates", ["estimates", "prompt_scores", "random_draws"]),
     log:
         audit.log("estimates"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("estimates"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/estimates.py"
 
 
-rule scorecard:
-    """A claim's verdicts, summary and cautions."""
+# A claim's verdicts, summary and cautions.
+use rule _local_job as scorecard with:
     input:
-        audit.inputs("scorecard"),
+        unpack(audit.reads("scorecard", ["estimates", "contexts", "circuit", "prompts", "verify"])),
     output:
-        **audit.outputs("scorecard"),
+        **audit.writes("scorecard", ["scorecard", "method_verdicts", "contexts", "controls", "circuit_by_task", "claims"]),
     log:
         audit.log("scorecard"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("scorecard"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/scorecard.py"
 
 
-rule publish:
-    """Join the claims' tables into the top-level ones."""
+# Join the claims' tables into the top-level ones.
+use rule _local_job as publish with:
     input:
-        audit.inputs("publish"),
+        unpack(audit.reads("publish", ["claims"])),
     output:
-        **audit.outputs("publish"),
+        **audit.writes("publish"),
     log:
         audit.log("publish"),
-    localrule: True
-    conda:
-        "../envs/environment.yaml"
-    params:
-        **audit.params("publish"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/publish.py"

@@ -1,40 +1,18 @@
-rule specificity:
-    """Knock the circuit out on a control, or on its task at all positions."""
+# Knock the circuit out on a control, or on its task at all positions.
+use rule _heavy_job as specificity with:
     input:
-        audit.inputs("specificity"),
+        unpack(audit.reads("specificity", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("specificity"),
+        **audit.writes("specificity", ["scores"]),
     log:
         audit.log("specificity"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("specificity"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/specificity.py"
 
 
-rule contrast:
-    """Knock the circuit out on a task that gives no verdict."""
+# Knock the circuit out on a task that gives no verdict.
+use rule _heavy_job as contrast with:
     input:
-        audit.inputs("contrast"),
+        unpack(audit.reads("contrast", ["model", "prompts", "activations", "circuit", "means"])),
     output:
-        **audit.outputs("contrast"),
+        **audit.writes("contrast", ["scores"]),
     log:
         audit.log("contrast"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("contrast"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/contrast.py"

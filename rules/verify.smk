@@ -1,19 +1,8 @@
-rule verify:
-    """Repeat a sample of the incremental backend's runs through nnsight."""
+# Repeat a sample of the incremental backend's runs through nnsight.
+use rule _heavy_job as verify with:
     input:
-        audit.inputs("verify"),
+        unpack(audit.reads("verify", ["model", "prompts", "circuit", "means", "scores", "tokens"])),
     output:
-        **audit.outputs("verify"),
+        **audit.writes("verify", ["differences"]),
     log:
         audit.log("verify"),
-    conda:
-        "../envs/environment.yaml"
-    threads: audit.threads
-    resources:
-        **audit.resources,
-    params:
-        **audit.params("verify"),
-    message:
-        "{params.label}"
-    script:
-        "../scripts/verify.py"

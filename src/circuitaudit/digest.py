@@ -13,6 +13,10 @@ def digest(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())[:20]
 
 
+def bytes_digest(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
 def content_digest(path: Path) -> str:
     """Of a file's bytes, or of the names and bytes of all the files in a folder."""
     if path.is_dir():

@@ -1,10 +1,13 @@
 """The one error that users see: a list of problems, each with its place and its mend."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 SHOWN_PROBLEMS = 30
+FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), os.strerror(errno.EFBIG))
 
 
 class AuditError(Exception):
@@ -50,3 +53,19 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean '{known[near[0]]}'?"
     return f"Choose from: {', '.join(known.values())}."
+
+
+def explain(error: Exception) -> str:
+    """Any exception as a sentence, with the mend if we know one."""
+    # safetensors and pyarrow pass the system's message on without its number.
+    if any(message in str(error) for message in FULL_DISK):
+        return (
+            "the disk is full. Free some space (`circuitaudit cache` shows what can go), then run "
+            "the same command again; finished jobs are kept."
+        )
+    is_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    if is_memory or "can't allocate memory" in str(error):  # torch's words on a CPU
+        return "out of memory. Lower engine.batch_tokens, or set engine.dtype to bfloat16."
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) if isinstance(error, AuditError) else f"{type(error).__name__}: {error}"

@@ -7,6 +7,7 @@ from circuitaudit.errors import AuditError
 _PACKAGE = Path(__file__).parent
 WORKFLOW = _PACKAGE / "_workflow" if (_PACKAGE / "_workflow").is_dir() else _PACKAGE.parents[1]
 SNAKEFILE = WORKFLOW / "Snakefile"
+JOB_SCRIPT = WORKFLOW / "scripts" / "job.py"
 DEFAULT_STUDY = WORKFLOW / "config" / "config.yaml"
 EXAMPLE = WORKFLOW / "config" / "example"
 PROFILES = WORKFLOW / "profiles"

@@ -11,6 +11,7 @@ from circuitaudit.pipeline.build import build_plan, resolve
 from circuitaudit.pipeline.launch import lock
 from circuitaudit.pipeline.models import FileDigests
 from circuitaudit.pipeline.plan import Plan
+from circuitaudit.pipeline.registry import all_stages, log_pattern, output_patterns
 from circuitaudit.storage import store
 from circuitaudit.study.file import load_study
 from circuitaudit.wording import counted, size
@@ -23,7 +24,7 @@ def main(options: Namespace) -> None:
     held = lock(directory) if options.clean else None
     if options.study:
         digests = FileDigests(directory / paths.DIGESTS)
-        plan = build_plan(resolve(load_study([options.study]), digests), directory)
+        plan = build_plan(resolve(load_study([options.study]), digests))
     else:
         plan = Plan.load(directory / paths.PLAN)
     used = {
@@ -51,8 +52,10 @@ def main(options: Namespace) -> None:
 
 def _cached(directory: Path) -> Iterator[Path]:
     """Only what the rules write, and what a killed job left half written."""
-    for rule in paths.CACHED:
-        for pattern in (*paths.outputs(rule).values(), paths.log(rule)):
+    for stage in all_stages().values():
+        if stage.rule in paths.PUBLISHED:
+            continue
+        for pattern in (*output_patterns(stage).values(), log_pattern(stage)):
             folder, _, name = pattern.format(method="*", key="[0-9a-f]" * 20 + "*").rpartition("/")
             yield from sorted(directory.glob(f"{folder}/{name}"))
             yield from sorted(directory.glob(f"{folder}/.{name}.*{store.PARTIAL}"))

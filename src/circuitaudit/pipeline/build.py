@@ -1,22 +1,31 @@
 """From a study to its plan."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.pipeline import remarks
-from circuitaudit.pipeline.claim_jobs import ClaimJobs
 from circuitaudit.pipeline.claims import ClaimResolver, ResolvedClaim, Subject
 from circuitaudit.pipeline.dataset import Dataset
-from circuitaudit.pipeline.draws import DrawRanges
 from circuitaudit.pipeline.given_circuits import GivenCircuits
 from circuitaudit.pipeline.graph import Graph
 from circuitaudit.pipeline.inputs import Inputs, PromptSet
 from circuitaudit.pipeline.models import FileDigests, Model, Models
 from circuitaudit.pipeline.plan import Plan
 from circuitaudit.pipeline.study_folder import StudyFolder
+from circuitaudit.study.claim import Claim
+from circuitaudit.pipeline.claim_plan import ClaimPlan
+from circuitaudit.pipeline.code import sources_of
+from circuitaudit.stages.publish import Publish
+from circuitaudit.stages.report import Report
+from circuitaudit.stages.paper import Paper
 from circuitaudit.study.file import StudyFile
 from circuitaudit.study.study import Study
+
+QUICK_PROMPTS = 32
+QUICK_DRAWS = 5
 
 
 @dataclass(frozen=True)
@@ -32,12 +41,13 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     """Finds every fault that can be found without running a model."""
     models, problems, claims = Models(source.folder, digests), Problems(), []
     folder = StudyFolder(source.folder)
-    inputs = Inputs(folder, source.study.tasks, models)
+    quick = source.study.quick
+    inputs = Inputs(folder, source.study.tasks, models, QUICK_PROMPTS if quick else None)
     resolver = ClaimResolver(models, inputs, GivenCircuits(folder), source.study.engine.backend)
     seen: set[str] = set()
     for name, spec in source.study.claims.items():
         try:
-            claims.append(resolver.resolve(name, spec))
+            claims.append(resolver.resolve(name, _quickened(spec) if quick else spec))
         except AuditError as error:
             # Claims that share a file or a model share its faults, which are told once.
             for problem in (problem for problem in error.problems if problem not in seen):
@@ -58,25 +68,57 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     )
 
 
-def build_plan(resolved: ResolvedStudy, directory: Path) -> Plan:
-    """`directory` is where the workflow runs."""
-    study, graph = resolved.study, Graph(resolved.study.only)
-    known: dict[tuple[Model, str, PromptSet], Dataset] = {}
+def build_plan(resolved: ResolvedStudy) -> Plan:
+    """A function of the study alone: never of a result, or of what the cache holds."""
+    study = resolved.study
+    graph = Graph(study.only)
+
+    @cache
+    def dataset(model: Model, backend: str, prompts: PromptSet) -> Dataset:
+        return Dataset(graph, study, model, backend, prompts)
 
     def datasets(subject: Subject, prompts: PromptSet) -> Dataset:
-        if (key := (subject.model, subject.backend, prompts)) not in known:
-            known[key] = Dataset(graph, study, subject.model, subject.backend, prompts)
-        return known[key]
+        return dataset(subject.model, subject.backend, prompts)
 
-    ranges = DrawRanges(directory, study.engine.shard_draws)
     tables = {
-        c.name: ClaimJobs(graph, study, datasets, ranges, c).tables() for c in resolved.claims
+        claim.name: ClaimPlan(graph, study, datasets, claim).tables() for claim in resolved.claims
     }
-    models = {str(model): model for dataset in known.values() for model in dataset.described}
-    local = {"models": list(models.values())}
-    settings = {"study": study.model_dump(mode="json"), "inputs": resolved.files}
-    publish = graph.add("publish", "", {"claims": tables}, settings, local)
-    for rule in () if study.only else ("report", "paper"):
-        graph.add(rule, "", {"tables": publish.outputs}, {"published": publish.key}, local)
+    stage = Publish(
+        claims=tables,
+        order=list(tables),
+        study=study.model_dump(mode="json"),
+        inputs=resolved.files,
+        models=_described_models(resolved),
+    )
+    publish = graph.add(stage, "")
+    for kind in () if study.only else (Report, Paper):
+        graph.add(kind(tables=list(publish.outputs.values()), published=publish.key), "")
     notes = [note for claim in resolved.claims for note in remarks.notes(claim, study.engine)]
-    return Plan(graph.jobs, study.only, str(resolved.folder), list(dict.fromkeys(notes)))
+    sources = {job.rule: sources_of(job.rule) if job.code else {} for job in graph.jobs.values()}
+    return Plan(
+        jobs=graph.jobs,
+        only=study.only,
+        device=study.engine.device,
+        folder=str(resolved.folder),
+        notes=list(dict.fromkeys(notes)),
+        sources=sources,
+    )
+
+
+def _described_models(resolved: ResolvedStudy) -> list[dict[str, Any]]:
+    models: list[Model] = []
+    for claim in resolved.claims:
+        models += [claim.subject.model, *(replica.subject.model for replica in claim.replicas)]
+    return [
+        {
+            "name": model.label,
+            "revision": model.spec.revision,
+            "digest": model.identity,
+            "tokenizer": model.tokenizer_digest,
+        }
+        for model in dict.fromkeys(models)
+    ]
+
+
+def _quickened(claim: Claim) -> Claim:
+    return claim.model_copy(update={"random_circuits": min(claim.random_circuits, QUICK_DRAWS)})

@@ -1,190 +1,189 @@
 """The model jobs on one (model, prompts): its cache, and any measurement on it."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from circuitaudit.job import Job, package_versions
 from circuitaudit.methods import DONORS, family
 from circuitaudit.pipeline import resources
-from circuitaudit.pipeline.draws import DrawRanges
 from circuitaudit.pipeline.graph import Graph
 from circuitaudit.pipeline.inputs import PromptSet
 from circuitaudit.pipeline.models import Model
+from circuitaudit.stages.activations import Activations
+from circuitaudit.stages.fetch import Fetch
+from circuitaudit.stages.means import Means
+from circuitaudit.stages.measuring import Measurement, ModelSetup, ModelStage
+from circuitaudit.stages.prompts import TokenisedPrompts
+from circuitaudit.stages.random_baseline import RandomBaseline
+from circuitaudit.stages.samples import SampleFiles
+from circuitaudit.stages.stage import Job
+from circuitaudit.stages.train import Train
+from circuitaudit.study.claim import Claim
 from circuitaudit.study.study import Study
+from circuitaudit.versions import versions_of
 
-Shard = tuple[int, int, int]  # start, stop and tokens
+# The first draws go in small jobs, so that asking for a few more computes little again.
+FIRST_DRAWS = 100
+FIRST_DRAWS_PER_JOB = 10
+
+
+@dataclass(frozen=True)
+class Shard:
+    rows: tuple[int, int]
+    tokens: int
 
 
 class Dataset:
     def __init__(
         self, graph: Graph, study: Study, model: Model, backend: str, prompts: PromptSet
     ) -> None:
-        self.graph, self.study, self.model, self.backend = graph, study, model, backend
-        self.prompt_set, self.label = prompts, f"{prompts.label} on {model.label}"
-        self.shards: list[Shard] = prompts.prompts.shards(study.engine.shard_tokens)
-        self.source, self.folder = self._weights()
+        self.graph = graph
+        self.study = study
+        self.model = model
+        self.backend = backend
+        self.prompt_set = prompts
+        self.label = f"{prompts.label} on {model.label}"
+        self.shards = [
+            Shard((start, stop), tokens)
+            for start, stop, tokens in prompts.prompts.shards(study.engine.shard_tokens)
+        ]
         self._means: dict[str, str] = {}
 
+    def setup(self, backend: str | None = None, dtype: str | None = None) -> ModelSetup:
+        """By default with the claim's backend and the study's dtype."""
+        engine = self.study.engine
+        backend = backend or self.backend
+        libraries = () if backend == "incremental" else ("transformers", backend)
+        source, folder = self._weights
+        return ModelSetup(
+            identity=self.model.identity,
+            source=source,
+            backend=backend,
+            dtype=dtype or engine.dtype,
+            versions=versions_of("torch", *libraries),
+            folder=folder,
+            stamps=self.model.stamps,
+            device=engine.device,
+            batch_tokens=engine.batch_tokens,
+        )
+
+    @cached_property
     def _weights(self) -> tuple[str | None, str]:
         """The output of the job that provides the weights, if one must, and their folder."""
         spec = self.model.spec
-        if self.model.folder is None:
-            settings: dict[str, Any] = {"recipe": spec.toy, "seed": spec.seed} | _versions("torch")
-            job = self.graph.add("train", f"toy model, seed {spec.seed}", {}, settings)
-            return job.outputs["checkpoints"], f"{job.outputs['checkpoints']}/step{spec.step}"
+        if spec.toy:
+            train = Train(recipe=spec.toy, seed=spec.seed, versions=versions_of("torch"))
+            job = self.graph.add(train, f"toy model, seed {spec.seed}", resources.TRAINING_JOB)
+            trained = job.outputs["checkpoints"]
+            return trained, f"{trained}/step{spec.step}"
         folder = str(self.model.folder)
-        if not self.model.is_on_hub:
+        if not (spec.name and spec.revision):
             return None, folder
-        settings = {"name": spec.name, "revision": spec.revision}
-        job = self.graph.add("fetch", self.model.label, {}, settings, {"model": folder})
-        return job.outputs["receipt"], folder
-
-    @cached_property
-    def described(self) -> list[dict[str, Any]]:
-        model = self.model
-        return [
-            {
-                "name": model.label,
-                "revision": model.spec.revision,
-                "digest": model.identity,
-                "tokenizer": model.tokenizer_digest,
-            }
-        ]
+        fetch = Fetch(name=spec.name, revision=spec.revision, folder=folder)
+        return self.graph.add(fetch, self.model.label).outputs["receipt"], folder
 
     @cached_property
     def prompts(self) -> str:
-        model, own = self.model, self.prompt_set
-        local = {
-            "source": own.source,
-            "tokenizer": model.folder and str(model.folder),
-            "shape": asdict(model.shape),
-        }
-        settings = {"content": own.content, "tokenizer": model.tokenizer_digest}
-        return self.graph.add("prompts", own.label, {}, settings, local).outputs["prompts"]
+        stage = TokenisedPrompts(
+            content_digest=self.prompt_set.content, source=self.prompt_set.source
+        )
+        return self.graph.add(stage, self.prompt_set.label).outputs["prompts"]
 
-    def model_job(
-        self,
-        rule: str,
-        label: str,
-        inputs: dict[str, Any],
-        settings: dict[str, Any],
-        work: tuple[int, float],
-        local: dict[str, Any] | None = None,
-        key: str | None = None,
-    ) -> Job:
-        """`work` is the tokens of a run, and how many whole forward passes the runs are worth."""
-        inputs, settings = self._complete(inputs, settings)
-        engine = self.study.engine.model_copy(update={"dtype": settings["dtype"]})
-        local = (local or {}) | {
-            "model": self.folder,
-            "models": self.described,
-            "stamps": self.model.stamps,
-            "device": engine.device,
-            "batch_tokens": engine.batch_tokens,
-        }
-        needs = resources.model_job(self.model.shape, engine, settings["backend"], *work)
-        if rule == "activations":
-            needs["cache"] = work[0] * resources.cache_bytes_per_token(
+    def add(self, stage: ModelStage, label: str, shard: Shard | None = None) -> Job:
+        """A job on one shard, or else on all the prompts."""
+        tokens = shard.tokens if shard else sum(each.tokens for each in self.shards)
+        passes = stage.passes()
+        if isinstance(stage, Measurement) and stage.method == "resample_shuffled":
+            passes = (passes + 1) * DONORS
+        engine = self.study.engine.model_copy(update={"dtype": stage.model.dtype})
+        needs = resources.model_job(self.model.shape, engine, stage.model.backend, tokens, passes)
+        if isinstance(stage, Activations):
+            needs["cache"] = tokens * resources.cache_bytes_per_token(
                 self.model.shape, engine.dtype
             )
-        return self.graph.add(rule, label, inputs, settings, local, needs, key)
-
-    def _complete(
-        self, inputs: dict[str, Any], settings: dict[str, Any]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        engine = {"backend": self.backend, "dtype": self.study.engine.dtype} | settings
-        libraries = (
-            () if engine["backend"] == "incremental" else ("transformers", engine["backend"])
-        )
-        return (
-            {"model": self.source, "prompts": self.prompts} | inputs,
-            {"model": self.model.identity} | engine | _versions("torch", *libraries),
-        )
+        return self.graph.add(stage, label, needs)
 
     @cached_property
     def _cache(self) -> list[Job]:
-        return [
-            self.model_job(
-                "activations", self._label(shard), {}, {"rows": shard[:2]}, (shard[2], 3)
-            )
-            for shard in self.shards
-        ]
+        jobs = []
+        for shard in self.shards:
+            stage = Activations(model=self.setup(), prompts=self.prompts, rows=shard.rows)
+            jobs.append(self.add(stage, self._label(shard), shard))
+        return jobs
 
     @property
     def baseline(self) -> list[str]:
         return [job.outputs["scores"] for job in self._cache]
 
+    def sample(self, runs: dict[str, list[str]]) -> SampleFiles:
+        return SampleFiles(prompts=self.prompts, baseline=self.baseline, runs=runs)
+
     def means(self, method: str) -> str | None:
+        """None for a method that takes no mean."""
         if family(method) == "mean" and method not in self._means:
-            shards = [job.outputs["activations"] for job in self._cache]
-            slots = sum(length for length, _ in {row.group for row in self.prompt_set.prompts.rows})
-            engine = self.study.engine
-            job = self.graph.add(
-                "means",
-                f"{self.label}, {method}",
-                {"prompts": self.prompts, "activations": shards},
-                {"method": method, "shards": [shard[:2] for shard in self.shards]},
-                resources=resources.means_job(
-                    self.model.shape, engine.dtype, engine.shard_tokens, slots
-                ),
+            stage = Means(
+                prompts=self.prompts,
+                activations=[job.outputs["activations"] for job in self._cache],
+                shards=[shard.rows for shard in self.shards],
+                method=method,
             )
+            groups = {row.group for row in self.prompt_set.prompts.rows}
+            slots = sum(length for length, _ in groups)
+            engine = self.study.engine
+            needs = resources.means_job(self.model.shape, engine.dtype, engine.shard_tokens, slots)
+            job = self.graph.add(stage, f"{self.label}, {method}", needs)
             self._means[method] = job.outputs["means"]
         return self._means.get(method)
 
     def measure(
-        self, rule: str, circuit: str, method: str | None, runs: float, **settings: Any
+        self, kind: type[Measurement], circuit: str, method: str, note: str = "", **settings: Any
     ) -> list[str]:
-        """One job for each shard."""
-        jobs = [
-            self.model_job(
-                rule, self._label(shard, method), inputs, own, _work(shard, runs, method)
+        """One job for each shard. `settings` are the stage's own fields."""
+        outputs: list[str] = []
+        for shard, cache in zip(self.shards, self._cache, strict=True):
+            stage = kind(
+                model=self.setup(),
+                prompts=self.prompts,
+                rows=shard.rows,
+                activations=cache.outputs["activations"],
+                circuit=circuit,
+                method=method,
+                means=self.means(method),
+                donor_seed=self.study.seed if method == "resample_shuffled" else 0,
+                **settings,
             )
-            for shard, inputs, own in self._per_shard(circuit, method, settings)
-        ]
-        return [path for job in jobs for path in job.outputs.values()]
-
-    def random_baseline(
-        self, circuit: str, method: str, draws: int, match: str, ranges: DrawRanges
-    ) -> list[str]:
-        rule, outputs = "random_baseline", []
-        settings = {"seed": self.study.seed, "match": match}
-        for shard, inputs, own in self._per_shard(circuit, method, settings):
-            series = self.graph.key(rule, *self._complete(inputs, own))
-            for start, stop in ranges.cover(series, draws):
-                job = self.model_job(
-                    rule,
-                    f"{self._label(shard, method)}, draws {start + 1} to {stop}",
-                    inputs,
-                    own | {"draws": [start, stop]},
-                    _work(shard, stop - start, method),
-                    key=f"{series}-{start}-{stop}",
-                )
-                outputs.append(job.outputs["scores"])
+            outputs += self.add(stage, self._label(shard, method, note), shard).outputs.values()
         return outputs
 
-    def _per_shard(
-        self, circuit: str, method: str | None, settings: dict[str, Any]
-    ) -> list[tuple[Shard, dict[str, Any], dict[str, Any]]]:
-        shared = {"circuit": circuit, "means": self.means(method or "")}
-        seed = {"seed": self.study.seed} if method == "resample_shuffled" else {}
-        return [
-            (
-                shard,
-                shared | {"activations": job.outputs["activations"]},
-                settings | seed | {"method": method, "rows": shard[:2]},
+    def random_baseline(self, circuit: str, method: str, claim: Claim) -> list[str]:
+        rows = len(self.prompt_set.prompts.rows)
+        scored = min(claim.random_prompts or rows, rows)
+        outputs = []
+        for start, stop in draw_ranges(claim.random_circuits, self.study.engine.shard_draws):
+            outputs += self.measure(
+                RandomBaseline,
+                circuit,
+                method,
+                f"draws {start + 1} to {stop}",
+                seed=self.study.seed,
+                match=claim.random_match,
+                draws=(start, stop),
+                prompts_per_draw=scored if scored < rows else None,
+                share_of_prompts=scored / rows,
             )
-            for shard, job in zip(self.shards, self._cache, strict=True)
-        ]
+        return outputs
 
-    def _label(self, shard: Shard, method: str | None = None) -> str:
-        rows = f", rows {shard[0] + 1} to {shard[1]}" if len(self.shards) > 1 else ""
-        return f"{self.label}{f', {method}' if method else ''}{rows}"
-
-
-def _work(shard: Shard, runs: float, method: str | None) -> tuple[int, float]:
-    return shard[2], (runs + 1) * DONORS if method == "resample_shuffled" else runs
+    def _label(self, shard: Shard, *details: str) -> str:
+        start, stop = shard.rows
+        rows = f"rows {start + 1} to {stop}" if len(self.shards) > 1 else ""
+        return ", ".join(filter(None, [self.label, *details, rows]))
 
 
-def _versions(*packages: str) -> dict[str, Any]:
-    return {"versions": {name: package_versions().get(name) for name in packages}}
+def draw_ranges(draws: int, most: int) -> Iterator[tuple[int, int]]:
+    """Where the ranges start depends neither on the number of draws nor on the cache."""
+    start = 0
+    while start < draws:
+        size = min(most, FIRST_DRAWS_PER_JOB) if start < FIRST_DRAWS else most
+        yield start, min(start + size, draws)
+        start += size

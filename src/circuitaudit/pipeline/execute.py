@@ -1,73 +1,79 @@
-"""Runs a stage inside a Snakemake script: its output goes to the log, its faults to the user."""
+"""Runs one job of the saved plan. What it prints goes to its log, and so does its fate."""
 
-import errno
 import gc
-import json
 import logging
 import os
 import sys
+import time
 import traceback
-from importlib import import_module
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from circuitaudit.errors import AuditError
-from circuitaudit.job import Job
+from circuitaudit.errors import AuditError, explain
+from circuitaudit.pipeline import job_log
+from circuitaudit.pipeline.code import changed_file, check_unchanged
+from circuitaudit.pipeline.plan import SavedPlan
 
-FAILURE = "FAILED: "
-FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), os.strerror(errno.EFBIG))
+PROGRESS_SECONDS = 0.5
+# Importing torch makes millions of objects and no garbage, so Python should look for it seldom.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
-def execute(stage: str, snakemake: Any) -> None:
-    job = Job(**json.loads(snakemake.params.job))
-    terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w", buffering=1)
-    logger = logging.getLogger("circuitaudit")
-    logger.addHandler(logging.StreamHandler(terminal))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def prepare_process() -> None:
+    """For a process that runs jobs, before it imports torch."""
     # OpenMP's threads otherwise spin so long that one other busy process slows a job sevenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    status = 1
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter(f"\n{job_log.NOTE}%(message)s"))
+    logger = logging.getLogger("circuitaudit")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def execute(plan: SavedPlan, key: str) -> bool:
+    """Returns whether this process is still fit to run another job."""
+    saved = plan.content["jobs"][key]
+    sources = plan.sources(saved["rule"])
+    _write_to(Path(saved["log"]))
+    print(" ".join(saved["label"].splitlines()), flush=True)
     try:
-        with Path(job.log).open("w", encoding="utf-8") as log:
-            os.dup2(log.fileno(), sys.stdout.fileno())
-            os.dup2(log.fileno(), sys.stderr.fileno())
-        print(job.label, flush=True)
-        run_stage(stage, job)
-        status = 0
+        check_unchanged(sources)
+        job = plan.job(key)
+
+        def check() -> None:
+            check_unchanged(sources)
+            job.stage.check_unchanged()
+
+        job.stage.run(replace(job, check=check, progress=_progress_printer()))
     except Exception as error:
-        logger.error("%s failed: %s", job.label, explain(error))
-        if not isinstance(error, AuditError):
+        is_expected = isinstance(error, AuditError)
+        if not is_expected:
             traceback.print_exc()
-        print(FAILURE + explain(error), flush=True)
-    finally:
-        # Every output is closed by now, and tearing torch down would add a tenth to a small job.
-        os._exit(status)
+        print(f"\n{job_log.FAILURE}{explain(error)}", flush=True)
+        # A module that was imported while it was edited would stay in memory.
+        return is_expected and changed_file(sources) is None
+    print(f"\n{job_log.DONE}", flush=True)
+    return True
 
 
-def run_stage(stage: str, job: Job) -> None:
-    gc.disable()  # importing torch makes many objects and no garbage
-    try:
-        module = import_module(f"circuitaudit.stages.{stage}")
-    finally:
-        gc.enable()
-    module.run(job)
+def _write_to(log: Path) -> None:
+    """By file descriptor, to catch what libraries print from C."""
+    with log.open("w", encoding="utf-8") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
 
 
-def explain(error: Exception) -> str:
-    # safetensors and pyarrow pass the system's message on without its number.
-    if any(message in str(error) for message in FULL_DISK):
-        return (
-            "the disk is full. Free some space (`circuitaudit cache` shows what can go), then run "
-            "the same command again; finished jobs are kept."
-        )
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return "out of memory. Lower engine.batch_tokens, or set engine.dtype to bfloat16."
-    if isinstance(error, OSError) and error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}."
-    return str(error) if isinstance(error, AuditError) else f"{type(error).__name__}: {error}"
+def _progress_printer() -> Callable[[float], None]:
+    last = time.monotonic()
 
+    def progress(share: float) -> None:
+        nonlocal last
+        if time.monotonic() - last > PROGRESS_SECONDS:
+            last = time.monotonic()
+            # In one write, since two lanes may report at once.
+            os.write(sys.stdout.fileno(), f"\n{job_log.PROGRESS}{share:.3f}\n".encode())
 
-def failure_in(log: Path) -> str | None:
-    text = log.read_text(encoding="utf-8", errors="replace") if log.is_file() else ""
-    return text.partition(FAILURE)[2].strip() or None
+    return progress

@@ -6,19 +6,28 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from circuitaudit.errors import AuditError
 from circuitaudit.locations import SNAKEFILE
+from circuitaudit.pipeline import lifeline
 from circuitaudit.pipeline.paths import RESULTS
 from circuitaudit.storage import store
 
-BAD_INPUT = 2  # the exit status
-MAILBOX = "CIRCUITAUDIT_MAILBOX"  # a folder, with the request and any problems
+BAD_INPUT = 2  # exit statuses
+INTERRUPTED = 130
+MAILBOX = "CIRCUITAUDIT_MAILBOX"  # a folder, with the request and the workflow's answers
 Study = Path | Mapping[str, Any] | None  # a file, its content, or the default study
+
+
+class Watcher(Protocol):
+    """Shows a run to the user, in place of Snakemake's log."""
+
+    def __call__(self, process: "subprocess.Popen[bytes]", mailbox: Path) -> None: ...
 
 
 def launch(
@@ -27,6 +36,7 @@ def launch(
     flags: Sequence[str],
     environment: Mapping[str, str] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    watch: Watcher | None = None,
 ) -> tuple[int, list[str]]:
     """Snakemake's exit status, and the problems that the workflow named."""
     environment = dict(os.environ) | dict(environment or {})
@@ -34,20 +44,33 @@ def launch(
         "files": [str(study.absolute())] if isinstance(study, Path) else [],
         "study": {**(study if isinstance(study, Mapping) else {}), **(overrides or {})},
         "folder": str(Path.cwd()),
+        "is_watched": watch is not None,
     }
     command = [sys.executable, "-m", "snakemake", "--snakefile", str(SNAKEFILE)]
-    with tempfile.TemporaryDirectory(dir=environment.get("TMPDIR")) as mailbox:
-        Path(mailbox, "request").write_text(json.dumps(request, default=_plain), encoding="utf-8")
-        command += [f"--directory={directory.absolute()}", *flags]
-        with subprocess.Popen(command, env=environment | {MAILBOX: mailbox}) as process:
-            try:
-                process.wait()
-            except KeyboardInterrupt:
-                process.terminate()  # a notebook interrupts only its own process
-                process.wait()
-                raise
-        problems = Path(mailbox, "problems")
-        return process.returncode, json.loads(problems.read_bytes()) if problems.exists() else []
+    command += [f"--directory={directory.absolute()}", *flags]
+    with tempfile.TemporaryDirectory(dir=environment.get("TMPDIR")) as name:
+        mailbox = Path(name)
+        (mailbox / "request").write_text(json.dumps(request, default=_plain), encoding="utf-8")
+        status = _run(command, environment | {MAILBOX: name}, mailbox, watch)
+        problems = read_answer(mailbox, "problems") or []
+        if watch and status and not problems:  # only Snakemake knows what went wrong
+            sys.stderr.write((mailbox / "log").read_text(encoding="utf-8", errors="replace"))
+        return status, problems
+
+
+def _run(
+    command: list[str], environment: dict[str, str], mailbox: Path, watch: Watcher | None
+) -> int:
+    held = lifeline.hold(mailbox)
+    with (mailbox / "log").open("wb") if watch else nullcontext() as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        if watch:
+            watch(process, mailbox)
+        return process.wait()
+    finally:
+        held.close()  # which stops the workflow, if this was an interruption
+        process.wait()
 
 
 def _plain(value: Any) -> Any:
@@ -59,18 +82,10 @@ def _plain(value: Any) -> Any:
     raise AuditError(f"a study holds text, numbers, lists and mappings, not {value!r:.60}.")
 
 
-def read_request() -> dict[str, Any] | None:
-    """Inside the workflow: what `launch` asked for. None under a bare `snakemake`."""
-    mailbox = os.environ.get(MAILBOX)
-    return json.loads(Path(mailbox, "request").read_bytes()) if mailbox else None
-
-
-def tell(error: AuditError) -> None:
-    """Inside the workflow: passes problems to `launch`, or else prints them."""
-    if mailbox := os.environ.get(MAILBOX):
-        Path(mailbox, "problems").write_text(json.dumps(error.problems), encoding="utf-8")
-    else:
-        print(f"\nError: {error}", file=sys.stderr, flush=True)
+def read_answer(mailbox: Path, name: str) -> Any:
+    """None until the workflow has given it."""
+    path = mailbox / name
+    return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def lock(directory: Path) -> BaseFileLock:
@@ -84,3 +99,37 @@ def lock(directory: Path) -> BaseFileLock:
             "another --directory."
         ) from None
     return held
+
+
+# The rest is called inside the workflow, where a bare `snakemake` has no mailbox.
+
+
+def own_mailbox() -> Path | None:
+    return Path(os.environ[MAILBOX]) if MAILBOX in os.environ else None
+
+
+def read_request() -> dict[str, Any] | None:
+    mailbox = own_mailbox()
+    return read_answer(mailbox, "request") if mailbox else None
+
+
+def answer(name: str, content: Any) -> None:
+    if mailbox := own_mailbox():
+        with store.atomic(mailbox / name) as partial:
+            partial.write_text(json.dumps(content), encoding="utf-8")
+
+
+def note(text: str) -> None:
+    mailbox = own_mailbox()
+    if mailbox and read_answer(mailbox, "request")["is_watched"]:
+        answer("notes", [*(read_answer(mailbox, "notes") or []), text])
+    else:
+        print(f"Note: {text}", file=sys.stderr)
+
+
+def tell(error: AuditError) -> None:
+    """Passes problems to `launch`, or else prints them."""
+    if own_mailbox():
+        answer("problems", error.problems)
+    else:
+        print(f"\nError: {error}", file=sys.stderr, flush=True)

@@ -1,60 +1,117 @@
-"""The plan: every job of a study. Cluster jobs read it from a file."""
+"""The plan: every job of a study. Workers and cluster jobs read it from a file."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from circuitaudit.errors import AuditError
-from circuitaudit.job import Job, paths_in
 from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.code import Source
 from circuitaudit.storage import store
 
+if TYPE_CHECKING:
+    from circuitaudit.stages.stage import Job
+
 PARTIAL = "-partial"  # ends the key of results that lack a failed claim
+LAYOUT = 2  # of the file; a plan of another layout is made anew by the next run
+SAVED_FIELDS = ("key", "label", "code", "outputs", "log", "resources")
 
 
 @dataclass(frozen=True)
 class Plan:
-    jobs: dict[str, Job]  # by key, each after those that it needs
+    jobs: dict[str, "Job"]  # by key, each after those that it needs
     only: str | None
+    device: str
     folder: str  # of the study
     notes: list[str]
+    sources: dict[str, dict[str, Source]]  # by rule, the code that its keys stand for
 
     @property
-    def published(self) -> dict[str, Job]:
+    def published(self) -> dict[str, "Job"]:
         """By rule."""
         return {job.rule: job for job in self.jobs.values() if job.rule in paths.PUBLISHED}
 
-    def upstream(self, inputs: Any) -> Iterator[Job]:
+    def upstream(self, files: Iterable[str]) -> Iterator["Job"]:
         """The jobs that these files come from, at any distance, latest first."""
-        needed = set(paths_in(inputs))
+        needed = set(files)
         for job in reversed(self.jobs.values()):
             if needed.intersection(job.outputs.values()):
-                needed.update(paths_in(job.inputs))
+                needed.update(job.inputs)
                 yield job
 
     def save(self, path: Path) -> None:
-        content = vars(self) | {"jobs": [vars(job) for job in self.jobs.values()]}
+        sources = {
+            rule: {name: asdict(source) | {"imports": []} for name, source in files.items()}
+            for rule, files in self.sources.items()
+        }
+        content = {
+            "layout": LAYOUT,
+            "only": self.only,
+            "device": self.device,
+            "folder": self.folder,
+            "notes": self.notes,
+            "sources": sources,
+            "jobs": {key: _saved(job) for key, job in self.jobs.items()},
+        }
         with store.atomic(path) as partial:
             partial.write_text(json.dumps(content), encoding="utf-8")
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
-        try:
-            content = json.loads(path.read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            raise AuditError(f"{path} is missing or damaged. Run the study there first.") from None
-        return cls(**content | {"jobs": {job["key"]: Job(**job) for job in content["jobs"]}})
+        saved = SavedPlan(path)
+        content = saved.content
+        jobs = {key: saved.job(key) for key in content["jobs"]}
+        sources = {rule: saved.sources(rule) for rule in content["sources"]}
+        fields = {name: content[name] for name in ("only", "device", "folder", "notes")}
+        return cls(jobs=jobs, sources=sources, **fields)
 
-    @classmethod
-    def current_results(cls, directory: Path) -> Path | None:
+    @staticmethod
+    def current_results(directory: Path) -> Path | None:
         """The folder with the tables of the last run started here, if it published them."""
-        if not (directory / paths.PLAN).exists():
+        try:
+            jobs = SavedPlan(directory / paths.PLAN).content["jobs"].values()
+        except AuditError:
             return None
-        job = cls.load(directory / paths.PLAN).published["publish"]
-        tables = [directory / path for path in job.outputs.values()]
-        for key in (job.key, job.key + PARTIAL):
+        publish = next(job for job in jobs if job["rule"] == "publish")
+        tables = [directory / path for path in publish["outputs"].values()]
+        for key in (publish["key"], publish["key"] + PARTIAL):
             if all(store.is_sound(table, key) for table in tables):
                 return tables[0].parent
         return None
+
+
+class SavedPlan:
+    """A plan's file. A job is made from it only when asked for, so a worker imports little."""
+
+    def __init__(self, path: Path) -> None:
+        self._unusable = AuditError(
+            f"{path} is missing, damaged or of another version. Run the study there first."
+        )
+        try:
+            self.content: dict[str, Any] = json.loads(path.read_bytes())
+        except (OSError, ValueError):
+            raise self._unusable from None
+        if self.content.get("layout") != LAYOUT:
+            raise self._unusable
+
+    def job(self, key: str) -> "Job":
+        from circuitaudit.stages.stage import Job, stage_of
+
+        saved = self.content["jobs"][key]
+        try:
+            kind = stage_of(saved["rule"])
+            assert kind is not None
+            stage = kind.model_validate(saved["stage"])
+        except (ValueError, ModuleNotFoundError):
+            raise self._unusable from None
+        return Job(stage, **{name: saved[name] for name in SAVED_FIELDS})
+
+    def sources(self, rule: str) -> dict[str, Source]:
+        return {name: Source(**source) for name, source in self.content["sources"][rule].items()}
+
+
+def _saved(job: "Job") -> dict[str, Any]:
+    fields = {name: getattr(job, name) for name in SAVED_FIELDS}
+    return fields | {"rule": job.rule, "stage": job.stage.model_dump(mode="json")}

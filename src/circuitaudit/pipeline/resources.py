@@ -7,6 +7,8 @@ from circuitaudit.study.model import Engine
 
 MB = 1024**2
 TABLE_JOB = {"threads": 1, "mem_mb": 1000, "runtime": 30, "gpu": 0}
+TABLE_JOB_MILLISECONDS = 300
+TRAINING_JOB = TABLE_JOB | {"milliseconds": 15_000}
 # One core's speed, for sharing out cores, and a much slower one, for time limits.
 FLOPS, SLOW_FLOPS = 150e9, 15e9
 LIBRARY_SLOWDOWN = 3
@@ -39,6 +41,7 @@ def model_job(
         "runtime": 10 + ceil((flops / SLOW_FLOPS / threads + weights / (50 * MB)) / 60),
         "gpu": int(engine.device.startswith("cuda")),
         "token_runs": ceil(tokens * runs),
+        "milliseconds": TABLE_JOB_MILLISECONDS + ceil(1000 * seconds),  # for the progress bar
     }
 
 

@@ -1,1 +1,1 @@
-"""The body of each rule: read a job's inputs, write its outputs."""
+"""One module for each rule, named as the rule is. `stage` says what each of them declares."""

@@ -2,13 +2,24 @@
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.engine.intervention import Intervention, empty, isolation, knockout
-from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.measuring import Settings, measure_scores
+from circuitaudit.stages.measuring import Measurement, score_path
 
 
-def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[str, Intervention]:
-    method, complement = settings["method"], circuit.complement(settings["complement"])
+class Ablate(Measurement):
+    outputs = score_path("ablate")
+
+    complement: str
+
+    def passes(self) -> float:
+        return 3
+
+    def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+        return ablations(circuit, self.method, self.complement)
+
+
+def ablations(circuit: Circuit, method: str, setting: str) -> dict[str, Intervention]:
+    complement = circuit.complement(setting)
     planned = {
         "knockout": knockout(circuit, method),
         "isolation": isolation(circuit, method, complement),
@@ -18,7 +29,3 @@ def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[st
         other = circuit.complement("heads" if complement == "all" else "all")
         planned[f"isolation:{other}"] = isolation(circuit, method, other)
     return planned
-
-
-def run(job: Job) -> None:
-    measure_scores(job, interventions)

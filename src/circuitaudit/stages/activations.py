@@ -1,37 +1,43 @@
-"""Caches every node's value on one shard of prompts, and scores the intact model."""
+"""Caches the value of every part on one shard of prompts, and scores the intact model."""
 
-from pathlib import Path
-
-from safetensors.torch import save_file
-
-from circuitaudit.engine import cache
 from circuitaudit.engine.intervention import Side, intact
-from circuitaudit.engine.runner import Runner
-from circuitaudit.engine.weights import fingerprint, read_weights
-from circuitaudit.job import Job
-from circuitaudit.stages.measuring import (
-    job_backend,
-    job_prompts,
-    model_folder,
-    score_table,
-    scores_of,
-)
-from circuitaudit.storage import store
-from circuitaudit.storage.parquet import write_outputs
+from circuitaudit.stages.measuring import ModelStage, score_table, scores_of
+from circuitaudit.stages.measuring import stored_prompts
+from circuitaudit.stages.stage import Job
 
 BASELINES = {"intact": intact(), "counterfactual": intact("counterfactual")}
 
 
-def run(job: Job) -> None:
-    prompts, ids = job_prompts(job), range(*job.settings["rows"])
-    rows, batch_tokens = prompts.rows[ids.start : ids.stop], job.local["batch_tokens"]
-    sides: list[Side] = ["prompt"] if prompts.is_corpus else ["prompt", "counterfactual"]
-    with job_backend(job) as backend:
-        tensors = cache.record(backend, rows, sides, batch_tokens)
-        runner = Runner(backend, prompts, rows, tensors, batch_tokens=batch_tokens)
+class Activations(ModelStage):
+    outputs = {
+        "activations": "activations/shards/{key}.safetensors",
+        "scores": "measurements/baseline/{key}.parquet",
+    }
+
+    rows: tuple[int, int]
+
+    def passes(self) -> float:
+        return 3
+
+    def run(self, job: Job) -> None:
+        from safetensors.torch import save_file
+
+        from circuitaudit.engine import cache
+        from circuitaudit.engine.runner import Runner
+        from circuitaudit.engine.weights import fingerprint, read_weights
+        from circuitaudit.stages.resident import RESIDENT
+
+        RESIDENT.drop_runner()
+        backend = RESIDENT.backend(self.model)
+        prompts = stored_prompts(self.prompts)
+        rows = prompts.rows[slice(*self.rows)]
+        sides: list[Side] = ["prompt"] if prompts.is_corpus else ["prompt", "counterfactual"]
+        tensors = cache.record(backend, rows, sides, self.model.batch_tokens)
+        runner = Runner(backend, prompts, rows, tensors, batch_tokens=self.model.batch_tokens)
         scores = {} if prompts.is_corpus else scores_of(runner, BASELINES)
-    with store.sealed(Path(job.outputs["activations"]), job.key) as partial:
-        save_file(tensors, partial)
-    del backend, runner, tensors
-    weights = fingerprint(read_weights(model_folder(job))) if ids.start == 0 else ""
-    write_outputs(job, scores=score_table(scores, ids).assign(weights=weights))
+        with job.writing("activations") as partial:
+            save_file(tensors, partial)
+        del runner, tensors
+        is_first = self.rows[0] == 0
+        weights = fingerprint(read_weights(self.model.checked_folder())) if is_first else ""
+        job.write_tables(scores=score_table(scores, range(*self.rows)).assign(weights=weights))

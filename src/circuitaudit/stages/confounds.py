@@ -2,14 +2,15 @@
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.engine.intervention import Intervention, knockout
-from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.measuring import Settings, measure_scores
+from circuitaudit.stages.measuring import Measurement, score_path
 
 
-def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[str, Intervention]:
-    return {"knockout_frozen_norm": knockout(circuit, settings["method"], frozen_norms=True)}
+class Confounds(Measurement):
+    outputs = score_path("confounds")
 
+    def passes(self) -> float:
+        return 1
 
-def run(job: Job) -> None:
-    measure_scores(job, interventions)
+    def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+        return {"knockout_frozen_norm": knockout(circuit, self.method, frozen_norms=True)}

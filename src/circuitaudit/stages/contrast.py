@@ -1,15 +1,25 @@
 """Knocks the circuit out on another task, for comparison alone."""
 
 from circuitaudit.engine.intervention import intact, knockout
-from circuitaudit.engine.readers import AnswerCrossEntropy
-from circuitaudit.job import Job
-from circuitaudit.stages.measuring import job_circuit, job_runner, write_scores
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.measuring import Measurement, score_path
+from circuitaudit.stages.stage import Job
 
 
-def run(job: Job) -> None:
-    circuit = job_circuit(job).everywhere if job.settings["everywhere"] else job_circuit(job)
-    ablated = knockout(circuit, job.settings["method"])
-    with job_runner(job) as runner:
+class Contrast(Measurement):
+    outputs = score_path("contrast")
+
+    everywhere: bool  # the other task lacks the circuit's positions
+
+    def passes(self) -> float:
+        return 2
+
+    def run(self, job: Job) -> None:
+        from circuitaudit.engine.readers import AnswerCrossEntropy
+
+        circuit = stored_circuit(self.circuit)
+        ablated = knockout(circuit.everywhere if self.everywhere else circuit, self.method)
+        runner = self.runner(job)
         (score,) = runner.measure([ablated])
         before, after = runner.measure([intact(), ablated], AnswerCrossEntropy)
-    write_scores(job, {"knockout": score, "answer_ce_delta": after - before})
+        self.write_scores(job, {"knockout": score, "answer_ce_delta": after - before})

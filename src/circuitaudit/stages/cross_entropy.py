@@ -1,20 +1,36 @@
 """The cross-entropy of each predicted token, intact and with the circuit knocked out."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.engine.intervention import intact, knockout
-from circuitaudit.engine.readers import CrossEntropy
-from circuitaudit.engine.runner import Runner
-from circuitaudit.job import Job
-from circuitaudit.stages.measuring import job_circuit, job_runner
-from circuitaudit.storage.parquet import write_outputs
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.measuring import Measurement
+from circuitaudit.stages.stage import Job
+
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
 
 
-def measure(runner: Runner, circuit: Circuit, method: str, ids: Sequence[int]) -> pd.DataFrame:
+class TokenLosses(Measurement):
+    outputs = {"tokens": "measurements/cross_entropy/{method}/{key}.parquet"}
+
+    def passes(self) -> float:
+        return 2
+
+    def run(self, job: Job) -> None:
+        circuit = stored_circuit(self.circuit)
+        tokens = token_losses(self.runner(job), circuit, self.method, self.prompt_ids)
+        job.write_tables(tokens=tokens)
+
+
+def token_losses(runner: "Runner", circuit: Circuit, method: str, ids: Sequence[int]) -> pd.DataFrame:
+    from circuitaudit.engine.readers import CrossEntropy
+
     circuit = circuit.everywhere if runner.prompts.is_corpus else circuit
     losses = runner.measure([intact(), knockout(circuit, method)], CrossEntropy)
     full, ablated = (np.where(np.isfinite(loss), loss, np.nan) for loss in losses)
@@ -25,9 +41,3 @@ def measure(runner: Runner, circuit: Circuit, method: str, ids: Sequence[int]) -
     ]
     table = pd.DataFrame(places, columns=["prompt_id", "position", "is_answer"])
     return table.assign(ce_full=full, ce_ablated=ablated)
-
-
-def run(job: Job) -> None:
-    with job_runner(job) as runner:
-        ids = range(*job.settings["rows"])
-        write_outputs(job, tokens=measure(runner, job_circuit(job), job.settings["method"], ids))

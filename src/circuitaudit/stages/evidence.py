@@ -2,34 +2,72 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Annotated
 
 from circuitaudit.circuits import subsets
 from circuitaudit.circuits.parts import Circuit, Part
 from circuitaudit.circuits.random import can_draw, random_circuit
 from circuitaudit.engine.intervention import Intervention, empty, isolation, knockout
-from circuitaudit.engine.readers import Divergence
-from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.measuring import (
-    Settings,
-    job_circuit,
-    job_runner,
-    measure_scores,
-    write_scores,
-)
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.measuring import Measurement, score_path
+from circuitaudit.stages.stage import Job, NotInKey
 
 TEST_DRAWS = 100
 Planned = Iterator[tuple[str, Intervention]]
 
 
+class FurtherEvidence(Measurement):
+    outputs = score_path("evidence")
+
+    test: str
+    seed: int
+    complement: str
+    match: str
+    rank: str
+    parts: Annotated[int, NotInKey]  # about how many the circuit has
+
+    def passes(self) -> float:
+        return {
+            "per_prompt": 2,
+            "completeness": 2 * subsets.RANDOM_SUBSETS + 10,
+            "minimality": 2 * self.parts,
+            "hypothesis_tests": self.parts + 3 * TEST_DRAWS,
+            "size_curve": len(subsets.SHARES) + 1,
+        }[self.test]
+
+    def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+        plans = _Plans(self, circuit, shape)
+        planner = {
+            "completeness": plans.completeness,
+            "minimality": plans.minimality,
+            "hypothesis_tests": plans.hypothesis_tests,
+            "size_curve": plans.size_curve,
+        }[self.test]
+        return dict(planner())
+
+    def run(self, job: Job) -> None:
+        from circuitaudit.engine.readers import Divergence
+
+        if self.test != "per_prompt":
+            return super().run(job)
+        circuit = stored_circuit(self.circuit)
+        alone = isolation(circuit, self.method, circuit.complement(self.complement))
+        (values,) = self.runner(job).measure([alone], Divergence)
+        self.write_scores(job, {"kl_divergence": values[:, 0], "top1_agreement": values[:, 1]})
+
+
 class _Plans:
-    def __init__(self, circuit: Circuit, settings: Settings, shape: Shape) -> None:
-        self.circuit, self.settings, self.shape = circuit, settings, shape
-        self.method, self.seed = settings["method"], settings["seed"]
+    def __init__(self, stage: FurtherEvidence, circuit: Circuit, shape: Shape) -> None:
+        self.stage = stage
+        self.circuit = circuit
+        self.shape = shape
+        self.method = stage.method
+        self.seed = stage.seed
 
     def alone(self, circuit: Circuit) -> Intervention:
         """Under the claim's complement, even if this part of it names no MLP."""
-        return isolation(circuit, self.method, self.circuit.complement(self.settings["complement"]))
+        return isolation(circuit, self.method, self.circuit.complement(self.stage.complement))
 
     def without(self, parts: Iterable[Part]) -> Intervention:
         """A removed MLP must be ablated by name, since a complement of heads leaves it live."""
@@ -52,10 +90,10 @@ class _Plans:
     def hypothesis_tests(self) -> Planned:
         yield from self._without_each_part()
         circuit, shape = self.circuit, self.shape
-        complement = circuit.complement(self.settings["complement"])
+        complement = circuit.complement(self.stage.complement)
         for draw in range(TEST_DRAWS):
             if can_draw(circuit, shape):
-                drawn = random_circuit(circuit, shape, self.seed, draw, self.settings["match"])
+                drawn = random_circuit(circuit, shape, self.seed, draw, self.stage.match)
                 yield f"random_alone:{draw}", self.alone(drawn)
                 yield f"random_knockout:{draw}", knockout(drawn, self.method)
             if inflation := subsets.inflated(circuit, shape, complement, self.seed, draw):
@@ -65,8 +103,8 @@ class _Plans:
                     yield f"deflated:{draw}", self.alone(larger.without([needless]))
 
     def size_curve(self) -> Planned:
-        circuits = subsets.by_size(self.circuit, self.settings["rank"])
-        complement = circuits[1.0].complement(self.settings["complement"])
+        circuits = subsets.by_size(self.circuit, self.stage.rank)
+        complement = circuits[1.0].complement(self.stage.complement)
         yield "size:empty", empty(circuits[1.0], self.method, complement)
         for share, circuit in circuits.items():
             # A scored MLP that is not kept is ablated, even under a complement of heads.
@@ -77,17 +115,3 @@ class _Plans:
     def _without_each_part(self) -> Planned:
         for part in self.circuit.parts:
             yield f"without:{part}", self.without([part])
-
-
-def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[str, Intervention]:
-    return dict(getattr(_Plans(circuit, settings, shape), settings["test"])())
-
-
-def run(job: Job) -> None:
-    if job.settings["test"] != "per_prompt":
-        return measure_scores(job, interventions)
-    circuit = job_circuit(job)
-    with job_runner(job) as runner:
-        alone = _Plans(circuit, job.settings, runner.backend.shape).alone(circuit)
-        (values,) = runner.measure([alone], Divergence)
-    write_scores(job, {"kl_divergence": values[:, 0], "top1_agreement": values[:, 1]})

@@ -4,40 +4,71 @@ No ablation is looked at, or necessity would replicate by construction.
 """
 
 import numpy as np
-import torch
-from scipy.optimize import linear_sum_assignment
 
 from circuitaudit.circuits.parts import Node
 from circuitaudit.circuits.random import relabelled
-from circuitaudit.circuits.stored import write_circuit
-from circuitaudit.engine.batch import batches
-from circuitaudit.engine.device import claim_device
-from circuitaudit.engine.load import load_backend
-from circuitaudit.engine.readers import Values
-from circuitaudit.job import Job
-from circuitaudit.stages.measuring import job_circuit, job_prompts, model_folder
+from circuitaudit.stages.circuit import stored_circuit, write_circuit
+from circuitaudit.stages.measuring import ModelSetup, ModelStage, Values
+from circuitaudit.stages.measuring import stored_prompts
+from circuitaudit.stages.stage import File, Job
 
 TIE_BREAK = 1e-9  # among equal patterns, prefer the head's own number
 OUTSIDE_WINDOW = 1e6
 
 
-def run(job: Job) -> None:
-    circuit = job_circuit(job)
-    heads = [node for node in circuit.touched if not node.is_mlp]
-    # An edge's ends keep their layers, or the edge might run backwards.
-    window = 0 if circuit.is_edges else job.settings["window"]
-    pairs = assign(heads, _similarities(job, heads), window) if heads else {}
-    matches = [
-        {"head": str(head), "matched": str(other), "similarity": best, "runner_up": second}
-        for head, (other, best, second) in pairs.items()
-    ]
-    write_circuit(job, relabelled(circuit, {h: pair[0] for h, pair in pairs.items()}), matches)
+class Match(ModelStage):
+    outputs = {"circuit": "measurements/circuits/matched/{key}.json"}
+
+    original: ModelSetup
+    circuit: File
+    window: int
+
+    def passes(self) -> float:
+        return 2
+
+    def run(self, job: Job) -> None:
+        circuit = stored_circuit(self.circuit)
+        heads = [node for node in circuit.touched if not node.is_mlp]
+        # An edge's ends keep their layers, or the edge might run backwards.
+        window = 0 if circuit.is_edges else self.window
+        pairs = assign(heads, self._similarities(heads), window) if heads else {}
+        matches = [
+            {"head": str(head), "matched": str(other), "similarity": best, "runner_up": second}
+            for head, (other, best, second) in pairs.items()
+        ]
+        labels = {head: other for head, (other, _, _) in pairs.items()}
+        write_circuit(job, relabelled(circuit, labels), matches)
+
+    def _similarities(self, heads: list[Node]) -> Values:
+        """[heads, layer, head]: the mean share of attention that two heads put on one token."""
+        import torch
+
+        from circuitaudit.engine.batch import batches
+        from circuitaudit.stages.resident import RESIDENT
+
+        original = RESIDENT.backend(self.original)
+        replica = RESIDENT.backend(self.model)
+        totals = torch.zeros(len(heads), replica.shape.layers, replica.shape.heads).double()
+        counts = np.zeros(len(heads))
+        for batch in batches(stored_prompts(self.prompts).rows, self.model.batch_tokens):
+            tokens = batch.tokens("prompt")
+            ours = original.patterns(tokens, batch.valid).cpu()
+            theirs = replica.patterns(tokens, batch.valid).cpu()
+            for index, head in enumerate(heads):
+                sequence, position = np.nonzero(batch.at(head.positions))
+                pattern = ours[head.layer, sequence, head.head, position]  # [queries, keys]
+                shared = torch.minimum(theirs[:, sequence, :, position], pattern[:, None, None])
+                totals[index] += shared.double().sum((0, -1))
+                counts[index] += len(sequence)
+        return totals.numpy() / counts[:, None, None]
 
 
 def assign(
     heads: list[Node], similarity: Values, window: int
 ) -> dict[Node, tuple[Node, float, float]]:
     """One to one. Each head's match, their similarity, and the best of the other candidates."""
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
     layers, numbers = np.indices(similarity.shape[1:])
     cost = -np.nan_to_num(similarity)
     for row, head in zip(cost, heads, strict=True):
@@ -51,26 +82,3 @@ def assign(
         match = Node(layer, number, heads[row].positions)
         pairs[heads[row]] = match, float(similarity[row, layer, number]), float(others)
     return pairs
-
-
-def _similarities(job: Job, heads: list[Node]) -> Values:
-    """[heads, layer, head]: the mean share of attention that two heads put on the same tokens."""
-    with claim_device(job.local["device"]) as device:
-        original, replica = (
-            load_backend(
-                job.settings["backend"], model_folder(job, role), device, job.settings["dtype"]
-            )
-            for role in ("original", "model")
-        )
-        totals = torch.zeros(len(heads), replica.shape.layers, replica.shape.heads).double()
-        counts = np.zeros(len(heads))
-        for batch in batches(job_prompts(job).rows, job.local["batch_tokens"]):
-            tokens = batch.tokens("prompt")
-            ours, theirs = (b.patterns(tokens, batch.valid).cpu() for b in (original, replica))
-            for index, head in enumerate(heads):
-                sequence, position = np.nonzero(batch.at(head.positions))
-                own = ours[head.layer, sequence, head.head, position]  # [queries, keys]
-                shared = torch.minimum(theirs[:, sequence, :, position], own[:, None, None])
-                totals[index] += shared.double().sum((0, -1))
-                counts[index] += len(sequence)
-    return totals.numpy() / counts[:, None, None]

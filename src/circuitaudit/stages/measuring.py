@@ -1,93 +1,125 @@
-"""What the stages that load a model share."""
+"""What the stages that run a model share."""
 
-import logging
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
+from numpy.typing import NDArray
 
 from circuitaudit.circuits.parts import Circuit
-from circuitaudit.circuits.stored import stored_circuit
-from circuitaudit.engine.backend import Backend
-from circuitaudit.engine.device import claim_device
 from circuitaudit.engine.intervention import Intervention
-from circuitaudit.engine.load import load_backend
-from circuitaudit.engine.readers import Values
-from circuitaudit.engine.runner import Runner
 from circuitaudit.errors import AuditError
-from circuitaudit.job import Job
 from circuitaudit.models.folder import weight_stamps
 from circuitaudit.models.shape import Shape
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.stage import File, Job, NotInKey, Record, Stage
 from circuitaudit.storage import store
-from circuitaudit.storage.parquet import read_cached, write_outputs
+from circuitaudit.storage.parquet import read_table
 from circuitaudit.tasks.prompts import Prompts
 from circuitaudit.tasks.stored import from_table
 
-Settings = Mapping[str, Any]
-Planner = Callable[[Circuit, Settings, Shape], dict[str, Intervention]]
-PROGRESS_SECONDS = 10
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
+
+Values = NDArray[np.float64]
 
 
-def job_prompts(job: Job) -> Prompts:
-    return from_table(read_cached(job.inputs["prompts"]))
+class ModelSetup(Record):
+    """A model, and how to run it."""
+
+    identity: str  # a digest of its config and weights
+    source: File | None  # the output of the job that provides the weights, if one must
+    backend: str
+    dtype: str
+    versions: dict[str, str | None]
+    folder: Annotated[str, NotInKey]
+    stamps: Annotated[list[list[int]] | None, NotInKey]  # of a user's folder, when it was digested
+    device: Annotated[str, NotInKey]
+    batch_tokens: Annotated[int, NotInKey]
+
+    def checked_folder(self) -> Path:
+        """The model's folder, if it still holds what `identity` stands for."""
+        if self.source:
+            store.verified(self.source)
+        folder = Path(self.folder)
+        if self.stamps is not None and self.stamps != weight_stamps(folder):
+            raise AuditError(
+                f"the model in {folder} changed during the run. Run the same command again."
+            )
+        return folder
 
 
-def job_circuit(job: Job) -> Circuit:
-    return stored_circuit(job.inputs["circuit"])
+class ModelStage(Stage):
+    """A stage that runs a model on some prompts."""
+
+    worker = "model"
+
+    model: ModelSetup
+    prompts: File
+
+    def passes(self) -> float:
+        """Its cost: how many whole forward passes over its prompts it is worth."""
+        raise NotImplementedError
+
+    def check_unchanged(self) -> None:
+        self.model.checked_folder()
 
 
-def job_means(job: Job) -> dict[str, Path | Mapping[str, Tensor]]:
-    path = job.inputs.get("means")
-    return {job.settings["method"]: store.verified(path)} if path else {}
+class Measurement(ModelStage):
+    """A stage that intervenes on a circuit in one shard of cached prompts."""
+
+    rows: tuple[int, int]
+    activations: File
+    circuit: File
+    method: str
+    means: File | None
+    donor_seed: int = 0
+
+    @property
+    def prompt_ids(self) -> range:
+        return range(*self.rows)
+
+    def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+        """By the name of the run."""
+        raise NotImplementedError
+
+    def run(self, job: Job) -> None:
+        runner = self.runner(job)
+        planned = self.interventions(stored_circuit(self.circuit), runner.backend.shape)
+        self.write_scores(job, scores_of(runner, planned))
+
+    def runner(self, job: Job) -> "Runner":
+        from circuitaudit.stages.resident import RESIDENT
+
+        runner = RESIDENT.runner(self.model, self.prompts, self.rows, self.activations)
+        runner.means = {self.method: store.verified(self.means)} if self.means else {}
+        runner.seed = self.donor_seed
+        runner.progress = job.progress
+        return runner
+
+    def write_scores(self, job: Job, scores: Mapping[str, Values]) -> None:
+        job.write_tables(scores=score_table(scores, self.prompt_ids))
 
 
-def model_folder(job: Job, role: str = "model") -> Path:
-    if job.inputs.get(role):
-        store.verified(job.inputs[role])
-    folder = Path(job.local[role])
-    if role == "model" and job.local["stamps"] not in (None, weight_stamps(folder)):
-        raise AuditError(
-            f"the weights in {folder} changed during the run. Run the same command again."
-        )
-    return folder
+def stored_prompts(path: str) -> Prompts:
+    return _parsed_prompts(store.verified(path).absolute())
 
 
-@contextmanager
-def job_backend(job: Job) -> Iterator[Backend]:
-    with claim_device(job.local["device"]) as device:
-        print(f"{job.settings['backend']} on {device} in {job.settings['dtype']}", flush=True)
-        folder = model_folder(job)
-        yield load_backend(job.settings["backend"], folder, device, job.settings["dtype"])
+@lru_cache(maxsize=4)
+def _parsed_prompts(path: Path) -> Prompts:
+    """Once for all the jobs of all shards, or the time would grow with the square of the rows."""
+    return from_table(read_table(path)[0])
 
 
-@contextmanager
-def job_runner(job: Job) -> Iterator[Runner]:
-    prompts = job_prompts(job)
-    with job_backend(job) as backend:
-        yield Runner(
-            backend,
-            prompts,
-            prompts.rows[slice(*job.settings["rows"])],
-            store.verified(job.inputs["activations"]),
-            job_means(job),
-            job.settings.get("seed", 0),
-            job.local["batch_tokens"],
-            _progress(job.label),
-        )
+def score_path(rule: str) -> dict[str, str]:
+    return {"scores": f"measurements/{rule}/{{method}}/{{key}}.parquet"}
 
 
-def measure_scores(job: Job, planner: Planner) -> None:
-    with job_runner(job) as runner:
-        planned = planner(job_circuit(job), job.settings, runner.backend.shape)
-        write_scores(job, scores_of(runner, planned))
-
-
-def scores_of(runner: Runner, planned: Mapping[str, Intervention]) -> dict[str, Values]:
+def scores_of(runner: "Runner", planned: Mapping[str, Intervention]) -> dict[str, Values]:
     return dict(zip(planned, runner.measure(list(planned.values())), strict=True))
 
 
@@ -100,19 +132,3 @@ def score_table(scores: Mapping[str, Values], prompt_ids: Sequence[int]) -> pd.D
             "score": np.where(np.isfinite(values), values, np.nan),
         }
     )
-
-
-def write_scores(job: Job, scores: Mapping[str, Values]) -> None:
-    write_outputs(job, scores=score_table(scores, range(*job.settings["rows"])))
-
-
-def _progress(label: str) -> Callable[[float], None]:
-    shown = time.monotonic()
-
-    def show(share: float) -> None:
-        nonlocal shown
-        if time.monotonic() - shown >= PROGRESS_SECONDS:
-            shown = time.monotonic()
-            logging.getLogger(__name__).info("  %s: %.0f%%", label, 100 * share)
-
-    return show

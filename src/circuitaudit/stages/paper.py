@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
-from circuitaudit.job import Job
-from circuitaudit.report.paper import write_paper
-from circuitaudit.storage import store
+from circuitaudit.stages.stage import File, Job, Stage
 from circuitaudit.storage.tables import SUMMARY, Tables
 
 
-def run(job: Job) -> None:
-    tables = Tables.read(Path(job.inputs["tables"]["scorecard"]).parent, SUMMARY)
-    with store.sealed(Path(job.outputs["paper"]), job.key) as partial:
-        write_paper(tables, partial)
+class Paper(Stage):
+    outputs = {"paper": "paper"}
+
+    tables: list[File]
+    published: str  # their job's key, which their paths do not hold
+
+    def run(self, job: Job) -> None:
+        from circuitaudit.report.paper import write_paper
+
+        tables = Tables.read(Path(self.tables[0]).parent, SUMMARY)
+        with job.writing("paper") as partial:
+            write_paper(tables, partial)

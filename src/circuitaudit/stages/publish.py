@@ -1,48 +1,70 @@
 """Joins the claims' tables into the top-level ones."""
 
+import json
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import ExitStack
+from typing import Annotated, Any
 
 import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.dissociation import dissociations
-from circuitaudit.job import Job
-from circuitaudit.report.markdown import scorecard_markdown
-from circuitaudit.storage import store
-from circuitaudit.storage.parquet import FORMAT_VERSION, read_cached, write_table
-from circuitaudit.storage.schema import columns, frame
+from circuitaudit.stages.stage import File, Job, NotInKey, Stage
+from circuitaudit.storage.parquet import FORMAT_VERSION, read_cached, save_table
+from circuitaudit.storage.schema import TABLES, columns, frame
 from circuitaudit.storage.tables import Tables
 
 
-def run(job: Job) -> None:
-    """`local["failed"]`, if present, has the claims that are left out and why."""
-    failed = job.local.get("failed", {})
-    claims = {name: own for name, own in job.inputs["claims"].items() if name not in failed}
-    frames = {name: joined(name, claims) for name in next(iter(claims.values()))}
-    if "claims" in frames:
-        frames["dissociation"] = _dissociation(frames)
-    verified = frames.get("claims", frame("claims").assign(claim=""))
-    provenance = job.provenance() | {
-        "failed": failed,
-        "verified_within": verified.set_index("claim")["verified_within"].dropna().to_dict(),
+class Publish(Stage):
+    outputs = {name: f"{name}.parquet" for name in TABLES} | {
+        "markdown": "scorecard.md",
+        "manifest": "manifest.json",
     }
-    for name, table in frames.items():
-        write_table(Path(job.outputs[name]), table, job.key, provenance)
-    if "markdown" in job.outputs:
-        manifest = {"format_version": FORMAT_VERSION} | provenance
-        store.write_json(Path(job.outputs["manifest"]), manifest, job.key)
-        with store.sealed(Path(job.outputs["markdown"]), job.key) as partial:
-            partial.write_text(scorecard_markdown(Tables(frames, provenance)), encoding="utf-8")
+
+    claims: dict[str, dict[str, list[File]]]  # by claim, the files of each table
+    order: list[str]  # of the claims, which a mapping's digest does not see
+    study: dict[str, Any]
+    inputs: dict[str, str]  # the digests of the study's files
+    models: list[dict[str, Any]]
+    failed: Annotated[dict[str, str], NotInKey] = {}  # the claims that are left out, and why
+
+    def run(self, job: Job) -> None:
+        frames = self._frames()
+        claims = frames.get("claims", frame("claims").assign(claim=""))
+        provenance = job.provenance() | {
+            "settings": {"study": self.study, "inputs": self.inputs},
+            "models": self.models,
+            "failed": self.failed,
+            "verified_within": claims.set_index("claim")["verified_within"].dropna().to_dict(),
+        }
+        # All are written before any takes the place of the last run's.
+        with ExitStack() as outputs:
+            partials = {name: outputs.enter_context(job.writing(name)) for name in job.outputs}
+            for name, table in frames.items():
+                save_table(partials[name], table, provenance)
+            if "markdown" in partials:
+                from circuitaudit.report.markdown import scorecard_markdown
+
+                markdown = scorecard_markdown(Tables(frames, provenance))
+                partials["markdown"].write_text(markdown, encoding="utf-8")
+                manifest = {"format_version": FORMAT_VERSION} | provenance
+                partials["manifest"].write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+    def _frames(self) -> dict[str, pd.DataFrame]:
+        claims = {name: self.claims[name] for name in self.order if name not in self.failed}
+        frames = {table: _joined(table, claims) for table in self.claims[self.order[0]]}
+        if "claims" in frames:
+            frames["dissociation"] = _dissociation(frames)
+        return frames
 
 
-def joined(table: str, claims: Mapping[str, Mapping[str, list[str]]]) -> pd.DataFrame:
-    parts = [read_cached(own[table]).assign(claim=name) for name, own in claims.items()]
+def _joined(table: str, claims: Mapping[str, Mapping[str, list[str]]]) -> pd.DataFrame:
+    parts = [read_cached(files[table]).assign(claim=name) for name, files in claims.items()]
     return pd.concat(parts, ignore_index=True)[["claim", *columns(table)]].astype({"claim": "str"})
 
 
 def _dissociation(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    estimates = {str(name): Estimates(own) for name, own in frames["estimates"].groupby("claim")}
+    estimates = {str(name): Estimates(rows) for name, rows in frames["estimates"].groupby("claim")}
     rows = list(dissociations(frames["claims"], frames["controls"], estimates))
     table = frame("dissociation", [row[1:] for row in rows])
     table.insert(0, "claim", pd.Series([row[0] for row in rows], dtype="str"))

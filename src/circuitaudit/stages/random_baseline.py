@@ -1,23 +1,58 @@
 """Knocks out a range of random circuits."""
 
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+
+from circuitaudit.circuits.draw_rows import draw_rows
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import can_draw, random_circuit
 from circuitaudit.engine.intervention import Intervention, knockout
-from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.measuring import Settings, measure_scores
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.measuring import Measurement, score_path, score_table, scores_of
+from circuitaudit.stages.stage import Job, NotInKey
 
 
-def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[str, Intervention]:
-    draws = range(*settings["draws"]) if can_draw(circuit, shape) else []
-    return {
-        f"random:{draw}": knockout(
-            random_circuit(circuit, shape, settings["seed"], draw, settings["match"]),
-            settings["method"],
-        )
-        for draw in draws
-    }
+class RandomBaseline(Measurement):
+    outputs = score_path("random_baseline")
+
+    seed: int
+    match: str
+    draws: tuple[int, int]
+    prompts_per_draw: int | None  # None for all of them
+    share_of_prompts: Annotated[float, NotInKey]
+
+    def passes(self) -> float:
+        return len(range(*self.draws)) * self.share_of_prompts
+
+    def run(self, job: Job) -> None:
+        runner = self.runner(job)
+        circuit = stored_circuit(self.circuit)
+        shape = runner.backend.shape
+        templates = [row.template for row in runner.prompts.rows]
+        planned = {}
+        is_scored = [np.zeros(0, dtype=bool)]  # for each row of the table
+        for draw in range(*self.draws) if can_draw(circuit, shape) else []:
+            scored = self._scored_rows(templates, draw)
+            rows = frozenset(np.flatnonzero(scored).tolist())
+            if rows:
+                whole = random_knockout(circuit, shape, self.method, self.seed, draw, self.match)
+                planned[f"random:{draw}"] = whole if scored.all() else replace(whole, rows=rows)
+                is_scored.append(scored)
+        table = score_table(scores_of(runner, planned), self.prompt_ids)
+        job.write_tables(scores=table[np.concatenate(is_scored)])
+
+    def _scored_rows(self, templates: list[str], draw: int) -> np.ndarray:
+        """For each row of the shard, whether the draw is scored on it."""
+        if self.prompts_per_draw is None:
+            return np.ones(len(self.prompt_ids), dtype=bool)
+        chosen = draw_rows(templates, self.seed, draw, self.prompts_per_draw)
+        return np.isin(self.prompt_ids, chosen)
 
 
-def run(job: Job) -> None:
-    measure_scores(job, interventions)
+def random_knockout(
+    circuit: Circuit, shape: Shape, method: str, seed: int, draw: int, match: str
+) -> Intervention:
+    return knockout(random_circuit(circuit, shape, seed, draw, match), method)

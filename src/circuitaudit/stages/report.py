@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
-from circuitaudit.job import Job
-from circuitaudit.report.html import report_html
-from circuitaudit.storage import store
+from circuitaudit.stages.stage import File, Job, Stage
 from circuitaudit.storage.tables import Tables
 
 
-def run(job: Job) -> None:
-    tables = Tables.read(Path(job.inputs["tables"]["scorecard"]).parent)
-    with store.sealed(Path(job.outputs["report"]), job.key) as partial:
-        partial.write_bytes(report_html(tables).encode())
+class Report(Stage):
+    outputs = {"report": "report.html"}
+
+    tables: list[File]
+    published: str  # their job's key, which their paths do not hold
+
+    def run(self, job: Job) -> None:
+        from circuitaudit.report.html import report_html
+
+        page = report_html(Tables.read(Path(self.tables[0]).parent))
+        with job.writing("report") as partial:
+            partial.write_bytes(page.encode())

@@ -2,14 +2,15 @@
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.engine.intervention import Intervention, restoration
-from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.measuring import Settings, measure_scores
+from circuitaudit.stages.measuring import Measurement
 
 
-def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[str, Intervention]:
-    return {"restoration": restoration(circuit)}
+class Restore(Measurement):
+    outputs = {"scores": "measurements/restore/{key}.parquet"}
 
+    def passes(self) -> float:
+        return 1
 
-def run(job: Job) -> None:
-    measure_scores(job, interventions)
+    def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+        return {"restoration": restoration(circuit)}

@@ -2,16 +2,23 @@
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.engine.intervention import Intervention, empty, knockout
-from circuitaudit.job import Job
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.measuring import Settings, measure_scores
+from circuitaudit.stages.measuring import Measurement, score_path
 
 
-def interventions(circuit: Circuit, settings: Settings, shape: Shape) -> dict[str, Intervention]:
-    method, complement = settings["method"], circuit.complement(settings["complement"])
-    circuit = circuit.everywhere if settings["everywhere"] else circuit
-    return {"knockout": knockout(circuit, method), "empty": empty(circuit, method, complement)}
+class Specificity(Measurement):
+    outputs = score_path("specificity")
 
+    complement: str
+    everywhere: bool  # the control lacks the circuit's positions
 
-def run(job: Job) -> None:
-    measure_scores(job, interventions)
+    def passes(self) -> float:
+        return 2
+
+    def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+        complement = circuit.complement(self.complement)
+        ablated = circuit.everywhere if self.everywhere else circuit
+        return {
+            "knockout": knockout(ablated, self.method),
+            "empty": empty(ablated, self.method, complement),
+        }

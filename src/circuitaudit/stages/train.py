@@ -1,12 +1,18 @@
 """Trains one seed of the toy model."""
 
-from pathlib import Path
-
-from circuitaudit.job import Job
-from circuitaudit.models.training import train
-from circuitaudit.storage import store
+from circuitaudit.stages.stage import Job, Stage
 
 
-def run(job: Job) -> None:
-    with store.sealed(Path(job.outputs["checkpoints"]), job.key) as folder:
-        train(job.settings["seed"], folder)
+class Train(Stage):
+    outputs = {"checkpoints": "models/trained/{key}"}
+    worker = None  # seeds train side by side
+
+    recipe: str
+    seed: int
+    versions: dict[str, str | None]
+
+    def run(self, job: Job) -> None:
+        from circuitaudit.models.training import train
+
+        with job.writing("checkpoints") as folder:
+            train(self.seed, folder)

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from circuitaudit.errors import AuditError
-from circuitaudit.job import Job
 from circuitaudit.storage import store
 
 FORMAT_VERSION = 1
@@ -19,19 +18,19 @@ PROVENANCE_KEY = b"circuitaudit.provenance"
 
 
 def write_table(path: Path, frame: pd.DataFrame, key: str, provenance: Mapping[str, Any]) -> None:
+    with store.sealed(path, key) as partial:
+        save_table(partial, frame, provenance)
+
+
+def save_table(path: Path, frame: pd.DataFrame, provenance: Mapping[str, Any]) -> None:
+    """Straight to the path, for a caller that seals the file itself."""
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     ours = {
         VERSION_KEY: str(FORMAT_VERSION),
         PROVENANCE_KEY: json.dumps(provenance, sort_keys=True),
     }
-    with store.sealed(path, key) as partial:
-        table = table.replace_schema_metadata(table.schema.metadata | ours)
-        pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
-
-
-def write_outputs(job: Job, **frames: pd.DataFrame) -> None:
-    for name, frame in frames.items():
-        write_table(Path(job.outputs[name]), frame, job.key, job.provenance())
+    table = table.replace_schema_metadata(table.schema.metadata | ours)
+    pq.write_table(table, path, compression="zstd", write_page_checksum=True)
 
 
 def read_cached(paths: str | Iterable[str]) -> pd.DataFrame:

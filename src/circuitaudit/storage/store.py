@@ -5,7 +5,8 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +57,23 @@ def verified(path: str | Path) -> Path:
     path = Path(path)
     if not path.exists():
         raise AuditError(f"{path} is missing. Run the same command again to rebuild it.")
-    if _read_seal(path).get("digest") != content_digest(path):
+    if _read_seal(path).get("digest") != _digest_once(path.absolute(), _state(path)):
         remove(seal_path(path))
         raise AuditError(
             f"{path} was truncated or altered. Run the same command again to rebuild it."
         )
     return path
+
+
+@lru_cache(maxsize=4096)
+def _digest_once(path: Path, state: object) -> str:
+    """A worker reads one shard for many jobs. No write leaves `state` as it was."""
+    return content_digest(path)
+
+
+def _state(path: Path) -> tuple[tuple[int, ...], ...]:
+    statuses = map(os.stat, files_in(path))
+    return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses)
 
 
 def is_sound(path: Path, key: str) -> bool:
@@ -73,7 +85,8 @@ def is_sound(path: Path, key: str) -> bool:
         return True
     if seal.get("digest") != content_digest(path):
         return False
-    _write_seal(path, path, key)
+    with suppress(OSError):  # it only saves the next reading, and the folder may be read-only
+        _write_seal(path, path, key)
     return True
 
 

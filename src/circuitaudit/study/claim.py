@@ -8,7 +8,7 @@ from circuitaudit.methods import Method
 from circuitaudit.study import limits
 from circuitaudit.study.circuit import CircuitSpec, Proposal
 from circuitaudit.study.model import ModelSpec
-from circuitaudit.study.section import Count, Distinct, OneOrMore, Section
+from circuitaudit.study.section import Count, Distinct, OneOrMore, Positive, Section
 
 Evidence = Literal["per_prompt", "completeness", "minimality", "hypothesis_tests", "size_curve"]
 
@@ -50,6 +50,7 @@ class Claim(Section):
     contrasts: Annotated[list[str], OneOrMore, Distinct] = []
     methods: Annotated[list[Method], OneOrMore, Distinct, Field(min_length=1)] | None = None
     random_circuits: Annotated[Count, Field(le=limits.DRAWS)] = 30
+    random_prompts: Positive | None = None  # for each draw; by default all
     random_match: Literal["any", "layer"] = "any"
     complement: Literal["auto", "heads", "all"] | None = None
     replicas: Replicas = Replicas()

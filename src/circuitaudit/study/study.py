@@ -20,3 +20,4 @@ class Study(Section):
     bootstrap: Annotated[Count, Field(ge=20, le=limits.BOOTSTRAP)] = 2000
     engine: Engine = Engine()
     only: Literal["ce_delta"] | None = None
+    quick: bool = False  # fewer prompts and draws, for trying things

@@ -1,0 +1,40 @@
+# The lines that all rules share. A rule adds the names of what it reads and writes, and
+# src/circuitaudit/stages/ has a module of the rule's name that does the work.
+
+
+rule _local_job:
+    """Short, or in need of the network: it runs on the submitting host."""
+    log:
+        "results/logs/local_job.log",
+    localrule: True
+    priority: audit.priority
+    conda:
+        "../envs/environment.yaml"
+    params:
+        label=audit.label,
+        command=audit.command,
+    message:
+        "{params.label}"
+    shell:
+        "exec {params.command:q}"
+
+
+rule _heavy_job:
+    """It needs a model or its activations, and goes to the cluster if there is one."""
+    log:
+        "results/logs/heavy_job.log",
+    priority: audit.priority
+    conda:
+        "../envs/environment.yaml"
+    threads: audit.threads
+    resources:
+        mem_mb=audit.resource("mem_mb"),
+        runtime=audit.resource("runtime"),
+        gpu=audit.resource("gpu"),
+    params:
+        label=audit.label,
+        command=audit.command,
+    message:
+        "{params.label}"
+    shell:
+        "exec {params.command:q}"

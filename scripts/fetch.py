@@ -1,3 +1,0 @@
-from adapter import run_stage
-
-run_stage("fetch", snakemake)

@@ -1,0 +1,63 @@
+"""The workers of one Snakemake process: how many there are, and when they end."""
+
+import atexit
+import ctypes
+import fcntl
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from circuitaudit.locations import JOB_SCRIPT
+from circuitaudit.pipeline import lifeline
+from circuitaudit.pipeline.client import NO_WORKER, WORKERS
+from circuitaudit.pipeline.worker import ALIVE
+from circuitaudit.stages.stage import Job
+
+MOST_THREADS = 32  # more gain nothing on batches of this size
+MOST_TABLE_WORKERS = 4
+
+
+class Workers:
+    """Clients start them as they are needed."""
+
+    def __init__(self, python: str, device: str) -> None:
+        self._python = python
+        self._device = device
+        self._folder = Path(tempfile.mkdtemp(prefix="circuitaudit-"))  # only its user may enter
+        self._alive = (self._folder / ALIVE).open("wb")
+        self._lifeline = lifeline.hold(self._folder)
+        os.environ[WORKERS] = str(self._folder)
+        atexit.register(self.stop)
+
+    def command(self, job: Job, cores: int) -> list[str]:
+        slots = self.slots(job, cores)
+        threads = min(MOST_THREADS, max(1, cores // slots)) if job.stage.worker == "model" else 1
+        arguments = [job.key, job.log, job.stage.worker or NO_WORKER, str(slots), str(threads)]
+        return [self._python, str(JOB_SCRIPT), "client", *arguments]
+
+    def slots(self, job: Job, cores: int) -> int:
+        """How many workers there may be for jobs of this kind."""
+        if job.stage.worker != "model":
+            return min(MOST_TABLE_WORKERS, max(1, cores // 2))
+        return max(1, _gpus()) if self._device in ("auto", "cuda") else 1
+
+    def stop(self) -> None:
+        """Returns when they have all ended."""
+        self._lifeline.close()
+        fcntl.flock(self._alive, fcntl.LOCK_EX)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+@cache
+def _gpus() -> int:
+    """Asks the driver, since planning imports no torch. None count where CUDA cannot start."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    if driver.cuInit(0) == 0:
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value

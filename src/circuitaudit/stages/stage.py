@@ -1,0 +1,155 @@
+"""What a stage declares, and the job that runs one.
+
+A stage is a typed record of settings and input files, with the paths that it writes and a `run`.
+The planner imports every stage, so a stage imports torch only inside the functions that run it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+import pandas as pd
+from pydantic import AfterValidator, BaseModel, ConfigDict, WrapSerializer
+
+from circuitaudit.storage import store
+from circuitaudit.storage.parquet import write_table
+from circuitaudit.versions import package_versions
+
+if TYPE_CHECKING:
+    from circuitaudit.pipeline.claim_plan import ClaimPlan
+
+FOR_KEY = "for the key"
+
+
+class _InputPath(str):
+    """Marks a path as the output of another job."""
+
+
+File = Annotated[str, AfterValidator(_InputPath)]
+# For a field that changes no number, such as a folder or a batch size.
+NotInKey = WrapSerializer(
+    lambda value, serialise, info: None if info.context == FOR_KEY else serialise(value)
+)
+
+
+class Record(BaseModel):
+    """Typed settings that travel as JSON."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Stage(Record):
+    """Fields of type `File`, at any depth, are its inputs. The other fields are its settings."""
+
+    rule: ClassVar[str]
+    # Paths under results/, by name. They may hold {key} and {method}.
+    outputs: ClassVar[dict[str, str]]
+    # The outputs that are a claim's share of the published table of that name.
+    publishes: ClassVar[tuple[str, ...]] = ()
+    worker: ClassVar[str | None] = "tables"  # None for a process of the job's own
+    # Set where the key holds a digest of the output's content, and `run` checks that digest.
+    keyed_by_content: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.rule = cls.__module__.rpartition(".")[2]
+
+    @classmethod
+    def for_claim(cls, claim: "ClaimPlan") -> Self:
+        """Declares the one job that a claim needs, for a stage that has one."""
+        raise NotImplementedError
+
+    def run(self, job: "Job") -> None:
+        raise NotImplementedError
+
+    def check_unchanged(self) -> None:
+        """Raises if a user's file is no longer the one that the key stands for."""
+
+    def keyed(self) -> dict[str, Any]:
+        """All that its key is made of, but for the code."""
+        return self.model_dump(mode="json", context=FOR_KEY)
+
+    def settings(self) -> dict[str, Any]:
+        """The keyed fields that hold no input."""
+        keyed = self.keyed()
+        return {name: keyed[name] for name, value in self if not any(files_in(value))}
+
+
+def claim_tables(rule: str, *names: str) -> dict[str, str]:
+    """The outputs of a stage that writes some of one claim's tables."""
+    return {name: f"claims/{rule}/{{key}}.{name}.parquet" for name in names}
+
+
+def files_in(value: Any) -> Iterator[str]:
+    """The input files in a stage, or in one of its fields."""
+    if isinstance(value, _InputPath):
+        yield str(value)
+    elif isinstance(value, Record | Mapping):
+        for inner in dict(value).values():
+            yield from files_in(inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from files_in(inner)
+
+
+def stage_of(rule: str) -> type[Stage] | None:
+    """None for a module that only serves stages."""
+    module = import_module(f"{__package__}.{rule}")
+    for value in vars(module).values():
+        is_stage = isinstance(value, type) and issubclass(value, Stage)
+        if is_stage and value.__module__ == module.__name__ and "outputs" in vars(value):
+            return value
+    return None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a stage. Its outputs are written whole or not at all."""
+
+    stage: Stage
+    key: str  # a digest of the stage's fields and code; part of every cached path
+    label: str
+    code: str
+    outputs: dict[str, str]
+    log: str
+    resources: dict[str, int] = field(default_factory=dict)
+    # The worker sets these two. `check` raises if what the key stands for has changed.
+    check: Callable[[], None] = lambda: None
+    progress: Callable[[float], None] = lambda share: None
+
+    @property
+    def rule(self) -> str:
+        return self.stage.rule
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(dict.fromkeys(files_in(self.stage)))
+
+    def provenance(self) -> dict[str, Any]:
+        return {
+            "rule": self.rule,
+            "digest": self.key,
+            "code_digest": self.code,
+            "settings": self.stage.settings(),
+            "packages": package_versions(),
+        }
+
+    @contextmanager
+    def writing(self, output: str) -> Iterator[Path]:
+        """A temporary path, which becomes the output when the block ends."""
+        with store.sealed(Path(self.outputs[output]), self.key) as partial:
+            yield partial
+            self.check()
+
+    def write_json(self, output: str, content: Any) -> None:
+        self.check()
+        store.write_json(Path(self.outputs[output]), content, self.key)
+
+    def write_tables(self, **tables: pd.DataFrame) -> None:
+        self.check()
+        provenance = self.provenance()
+        for output, table in tables.items():
+            write_table(Path(self.outputs[output]), table, self.key, provenance)
