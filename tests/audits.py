@@ -7,7 +7,6 @@ import yaml
 
 from calibration.cases import TASKS, TRUE_CIRCUIT
 from circuitaudit.pipeline.build import build_plan, resolve
-from circuitaudit.pipeline.execute import run_stage
 from circuitaudit.pipeline.models import FileDigests
 from circuitaudit.storage.tables import Tables
 from circuitaudit.study.file import load_study
@@ -24,7 +23,7 @@ def write_study(folder, claims, **settings):
 
 def plan_of(study, directory=None):
     directory = directory or study.parent
-    return build_plan(resolve(load_study([study]), FileDigests(directory / "unsaved")), directory)
+    return build_plan(resolve(load_study([study]), FileDigests(directory / "unsaved")))
 
 
 def run_jobs(study, directory=None, skip=("report", "paper")):
@@ -36,7 +35,7 @@ def run_jobs(study, directory=None, skip=("report", "paper")):
         for job in plan.jobs.values():
             missing = not all(Path(path).exists() for path in job.outputs.values())
             if job.rule not in skip and (missing or job.rule in plan.published):
-                run_stage(job.rule, job)
+                job.stage.run(job)
                 ran.append(job)
         plan.save(Path("results/measurements/plan.json"))
     return ran

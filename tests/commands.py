@@ -32,10 +32,10 @@ def call(*arguments, expect=0, env=None, timeout=1500, **options):
     return done.stdout
 
 
-def run(study, *flags, directory=None, **options):
-    return call(
-        *CIRCUITAUDIT, "run", study, "--directory", directory or study.parent, *flags, **options
-    )
+def run(study, *flags, directory=None, verbose=True, **options):
+    """By default with Snakemake's log, which names the jobs."""
+    flags = ("--directory", directory or study.parent, *flags, *["--verbose"] * verbose)
+    return call(*CIRCUITAUDIT, "run", study, *flags, **options)
 
 
 def jobs_in(output):

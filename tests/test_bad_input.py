@@ -198,9 +198,9 @@ def test_anchors_merges_and_bare_heads_work(folder):
         "  2022: {<<: *base, methods: zero}\nthresholds: {necessity: 0.20, random: 1e-2}\n"
     )
     plan = audits.plan_of(folder / "study.yaml")
-    (circuit,) = (job.local["circuit"] for job in plan.jobs.values() if job.rule == "circuit")
+    (circuit,) = (job.stage.content for job in plan.jobs.values() if job.rule == "circuit")
     assert circuit["parts"] == ["a1.h2", "a2.h3"]
-    study = plan.published["publish"].settings["study"]
+    study = plan.published["publish"].stage.study
     assert (list(study["claims"]), study["thresholds"]["random"]) == (["no", "2022"], 0.01)
 
 

@@ -12,7 +12,8 @@ import yaml
 
 import audits
 from calibration import cases
-from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.registry import all_stages
+from circuitaudit.stages.measuring import ModelStage
 from circuitaudit.storage.tables import Tables
 from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, run
 
@@ -59,7 +60,9 @@ def test_slurm_gives_the_local_numbers_and_retries_a_cancelled_job(study, tmp_pa
     jobs = re.findall(r"^JOB (\w+) (\d+)M", output, re.MULTILINE)
     (cancelled,) = (int(memory) for state, memory in jobs if state == "CANCELLED")
     assert ("COMPLETED", str(2 * cancelled)) in jobs
-    submitted = [job for job in audits.plan_of(study).jobs.values() if "backend" in job.settings]
+    submitted = [
+        job for job in audits.plan_of(study).jobs.values() if isinstance(job.stage, ModelStage)
+    ]
     assert len(jobs) == len(submitted) + 2  # with `means` and the retry; table jobs stay local
     assert_same_numbers(Tables.read(tmp_path / "results"), audits.audit(study, tmp_path / "local"))
 
@@ -70,8 +73,8 @@ def test_the_conda_environment_is_whole_and_gives_the_same_numbers(study, tmp_pa
     assert_same_numbers(Tables.read(tmp_path / "results"), audits.audit(study, tmp_path / "local"))
     # Jobs can fall back on the host's packages, so try the environment with none in reach.
     (python,) = tmp_path.glob(".snakemake/conda/*/bin/python")
-    modules = [f"stages.{rule}" for rule in paths.CACHED | paths.PUBLISHED]
-    modules += ["engine.lens", "engine.tracing", "analysis.hypotheses", "pipeline.execute"]
+    modules = [f"stages.{rule}" for rule in [*all_stages(), "resident"]]
+    modules += ["engine.lens", "engine.tracing", "analysis.hypotheses", "pipeline.worker"]
     imports = "; ".join(f"import circuitaudit.{module}" for module in modules)
     call(python, "-I", "-c", f"import sys; sys.path.append({str(ROOT / 'src')!r}); {imports}")
 

@@ -21,11 +21,10 @@ import circuitaudit
 import tiny
 from calibration import cases
 from circuitaudit.engine.device import claim_device, first_free
-from circuitaudit.errors import AuditError
+from circuitaudit.errors import AuditError, explain
 from circuitaudit.models.shape import Shape
 from circuitaudit.pipeline import launch, resources
-from circuitaudit.pipeline.execute import explain
-from circuitaudit.stages.measuring import model_folder
+from circuitaudit.stages.measuring import ModelStage
 from circuitaudit.storage import parquet, store
 from circuitaudit.storage.tables import Tables
 from circuitaudit.study import limits
@@ -120,7 +119,7 @@ def test_resources_follow_the_size_and_only_model_jobs_ask_for_a_gpu(study):
     assert much["mem_mb"] > 27_000
     study.write_text(study.read_text() + "engine: {device: cuda}\n")
     for job in audits.plan_of(study).jobs.values():
-        assert job.resources["gpu"] == ("backend" in job.settings)
+        assert job.resources["gpu"] == isinstance(job.stage, ModelStage)
 
 
 def test_stored_results_of_format_1_open_whole():
@@ -273,7 +272,7 @@ def test_two_runs_from_nothing_are_identical_and_one_core_agrees_with_two(tmp_pa
 
 def test_weights_that_change_during_a_run_are_not_cached_as_the_old_ones(study, constructed):
     job = next(job for job in audits.plan_of(study).jobs.values() if job.rule == "activations")
-    assert model_folder(job)
+    job.stage.check_unchanged()
     os.utime(constructed / "models/true/model.safetensors")
     with pytest.raises(AuditError, match="changed during the run"):
-        model_folder(job)
+        job.stage.check_unchanged()

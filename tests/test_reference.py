@@ -1,13 +1,11 @@
 """Real models meet values that plain Hugging Face hooks gave."""
 
-from functools import lru_cache
-
 import pandas as pd
 import pytest
 import yaml
 
 import audits
-from circuitaudit.stages import measuring, nodes
+from circuitaudit.stages import nodes
 from circuitaudit.storage.tables import Tables
 from commands import ROOT, run
 
@@ -58,6 +56,5 @@ def test_gpt2_through_snakemake(tmp_path):
 )
 def test_each_backend_meets_the_reference(tmp_path, monkeypatch, name, backend):
     if backend != "incremental":  # single nodes serve only `verify` here
-        monkeypatch.setattr(nodes, "interventions", lambda *_: {})
-    monkeypatch.setattr(measuring, "load_backend", lru_cache(1)(measuring.load_backend))
+        monkeypatch.setattr(nodes, "single_knockouts", lambda *_: {})
     assert_met(audits.audit(lean_study(tmp_path, name, backend)), name)

@@ -8,11 +8,9 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from circuitaudit.cli.flags import add_study_flags
-from circuitaudit.errors import AuditError
-from circuitaudit.pipeline.execute import explain
-from circuitaudit.pipeline.launch import BAD_INPUT
+from circuitaudit.errors import AuditError, explain
+from circuitaudit.pipeline.launch import BAD_INPUT, INTERRUPTED
 
-INTERRUPTED = 130
 STUDY = "a study file (default: study.yaml if there is one here, else the built-in study)"
 
 

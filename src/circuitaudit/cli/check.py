@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.cli.studies import study_and_overrides
@@ -33,7 +32,7 @@ def main(options: Namespace) -> None:
         for line in _claim(claim, resolved):
             console.print(plain(f"  {line}"), soft_wrap=True)
         console.print()
-    jobs = build_plan(resolved, Path()).jobs.values()
+    jobs = build_plan(resolved).jobs.values()
     rules = Counter(job.rule for job in jobs)
     tokens, cache = (sum(job.resources.get(k, 0) for job in jobs) for k in ("token_runs", "cache"))
     for line in (

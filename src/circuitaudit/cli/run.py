@@ -1,10 +1,12 @@
 """circuitaudit run"""
 
+import signal
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from circuitaudit.cli.studies import chosen_study
+from circuitaudit.cli.progress import RunWatcher
+from circuitaudit.cli.studies import study_and_overrides
 from circuitaudit.errors import AuditError
 from circuitaudit.locations import PROFILES
 from circuitaudit.pipeline import paths
@@ -15,22 +17,31 @@ STUDY_SUFFIXES = (".yaml", ".yml", ".json")
 TAKE_A_FILE = ("--configfile", "--configfiles", "--profile", "--workflow-profile")
 # With these Snakemake runs no job, and its own output is the answer.
 INSPECTING = (
-    "-n --dry-run --dryrun --dag --rulegraph --filegraph --lint --report --summary -S --unlock "
-    "--list-rules --list -l --conda-create-envs-only"
+    "-n --dry-run --dryrun -np --dag --rulegraph --filegraph --d3dag --lint --report --summary -S "
+    "--detailed-summary -D --unlock --list-rules --list -l --list-target-rules --lt --list-changes "
+    "--lc --list-untracked --lu --list-conda-envs --conda-create-envs-only --containerize "
+    "--print-compilation --delete-all-output --delete-temp-output"
 )
+# These say how Snakemake's log should look, so it takes the bar's place.
+LOGGING = "-q --quiet -p --printshellcmds --debug-dag --show-failed-logs --logger"
 
 
 def main(options: Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to stop as on Ctrl-C
     file, flags = _split_off_study(options.flags)
     has_configfile = any(flag.startswith("--configfile") for flag in flags)
-    study = file if has_configfile else chosen_study(file, options, options.tasks)
-    overrides = {"only": options.metric} if options.metric else {}
+    study, overrides = study_and_overrides(file, options, has_configfile)
     if options.cores:
         flags += ["--cores", options.cores]
-    inspecting = any(flag.partition("=")[0] in INSPECTING.split() for flag in flags)
+    if options.verbose > 1:
+        flags.append("--verbose")
+    names = {flag.partition("=")[0] for flag in flags}
+    inspecting = bool(names.intersection(INSPECTING.split()))
     if study is None and not has_configfile and not inspecting:
         print("Running the built-in study. `circuitaudit init` writes your own.", file=sys.stderr)
-    status, problems = launch(study, options.directory, flags, overrides=overrides)
+    has_bar = not (inspecting or options.verbose or names.intersection(LOGGING.split()))
+    watch = RunWatcher(options.directory) if has_bar else None
+    status, problems = launch(study, options.directory, flags, overrides=overrides, watch=watch)
     if status != BAD_INPUT and not inspecting:
         _print_if_current(options.directory)
     if problems:

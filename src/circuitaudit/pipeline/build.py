@@ -7,7 +7,9 @@ from typing import Any
 
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.pipeline import remarks
+from circuitaudit.pipeline.claim_plan import ClaimPlan
 from circuitaudit.pipeline.claims import ClaimResolver, ResolvedClaim, Subject
+from circuitaudit.pipeline.code import sources_of
 from circuitaudit.pipeline.dataset import Dataset
 from circuitaudit.pipeline.given_circuits import GivenCircuits
 from circuitaudit.pipeline.graph import Graph
@@ -15,12 +17,10 @@ from circuitaudit.pipeline.inputs import Inputs, PromptSet
 from circuitaudit.pipeline.models import FileDigests, Model, Models
 from circuitaudit.pipeline.plan import Plan
 from circuitaudit.pipeline.study_folder import StudyFolder
-from circuitaudit.study.claim import Claim
-from circuitaudit.pipeline.claim_plan import ClaimPlan
-from circuitaudit.pipeline.code import sources_of
+from circuitaudit.stages.paper import Paper
 from circuitaudit.stages.publish import Publish
 from circuitaudit.stages.report import Report
-from circuitaudit.stages.paper import Paper
+from circuitaudit.study.claim import Claim
 from circuitaudit.study.file import StudyFile
 from circuitaudit.study.study import Study
 

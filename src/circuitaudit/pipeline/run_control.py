@@ -119,6 +119,8 @@ class RunControl:
             self.plan.save(paths.PLAN)
             for job in jobs:
                 Path(job.log).unlink(missing_ok=True)  # it tells an earlier run's state
+            for path in self.plan.published["publish"].outputs.values():
+                workflow.persistence.cleanup_backup(Path(path))  # which a killed run may have left
         watched = [
             {
                 "label": job.label,

@@ -25,7 +25,8 @@ IDLE_SECONDS = 60
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     folder = Path(os.environ[WORKERS])
-    fcntl.flock(os.open(folder / ALIVE, os.O_RDONLY), fcntl.LOCK_SH)
+    with suppress(FileNotFoundError):  # the run may have ended already
+        fcntl.flock(os.open(folder / ALIVE, os.O_RDONLY), fcntl.LOCK_SH)
     lifeline.when_cut(folder, lambda: _end_with_run(folder))
     prepare_process()
     plan = SavedPlan(paths.PLAN)

@@ -1,8 +1,7 @@
 """Caches the value of every part on one shard of prompts, and scores the intact model."""
 
 from circuitaudit.engine.intervention import Side, intact
-from circuitaudit.stages.measuring import ModelStage, score_table, scores_of
-from circuitaudit.stages.measuring import stored_prompts
+from circuitaudit.stages.measuring import ModelStage, score_table, scores_of, stored_prompts
 from circuitaudit.stages.stage import Job
 
 BASELINES = {"intact": intact(), "counterfactual": intact("counterfactual")}

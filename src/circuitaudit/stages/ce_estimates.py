@@ -1,20 +1,18 @@
 """A claim's cross-entropy deltas: per token, pooled, and in bands."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
 import pandas as pd
 
 from circuitaudit.analysis import cross_entropy
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.sample import bootstrap_of
-from circuitaudit.storage.parquet import read_cached
-from circuitaudit.storage.schema import frame
-from typing import TYPE_CHECKING, Any, Self
-from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
-from circuitaudit.stages.samples import SampleFiles
-from circuitaudit.stages.circuit import stored_circuit, stored_matches
-from circuitaudit.models.shape import Shape
 from circuitaudit.methods import CORPUS_METHODS
 from circuitaudit.stages.cross_entropy import TokenLosses
+from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
+from circuitaudit.storage.parquet import read_cached
+from circuitaudit.storage.schema import frame
 
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -58,7 +56,9 @@ class CeEstimates(Stage):
         tables = {name: [frame(name)] for name in ("ce_tokens", "corpus_tokens")}
         for scope, inputs in self.model_dump()["scopes"].items():
             prompts = read_cached(inputs["prompts"])
-            bootstrap = bootstrap_of(prompts, self.model_dump(), "task" if scope == "all" else scope)
+            bootstrap = bootstrap_of(
+                prompts, self.model_dump(), "task" if scope == "all" else scope
+            )
             name = "ce_tokens" if scope == "all" else "corpus_tokens"
             for method, paths in inputs["tokens"].items():
                 tokens = cross_entropy.with_text(read_cached(paths), prompts)
@@ -70,4 +70,6 @@ class CeEstimates(Stage):
                 flags = cross_entropy.flags(out, method, scope, list(inputs["tokens"]))
                 bands.append((method, scope, *map(cross_entropy.band, deltas), "; ".join(flags)))
         joined = {name: pd.concat(parts) for name, parts in tables.items()}
-        job.write_tables( estimates=out.table(), cross_entropy=frame("cross_entropy", bands), **joined)
+        job.write_tables(
+            estimates=out.table(), cross_entropy=frame("cross_entropy", bands), **joined
+        )

@@ -28,7 +28,9 @@ class TokenLosses(Measurement):
         job.write_tables(tokens=tokens)
 
 
-def token_losses(runner: "Runner", circuit: Circuit, method: str, ids: Sequence[int]) -> pd.DataFrame:
+def token_losses(
+    runner: "Runner", circuit: Circuit, method: str, ids: Sequence[int]
+) -> pd.DataFrame:
     from circuitaudit.engine.readers import CrossEntropy
 
     circuit = circuit.everywhere if runner.prompts.is_corpus else circuit

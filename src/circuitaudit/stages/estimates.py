@@ -1,5 +1,7 @@
 """A claim's estimates, its per-prompt scores and its random draws."""
 
+from typing import TYPE_CHECKING, Self
+
 import pandas as pd
 
 from circuitaudit.analysis.claim import ClaimAnalysis
@@ -10,17 +12,15 @@ from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scores import Scores, named, read_scores
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import random_circuit
-from circuitaudit.models.shape import Shape
-from circuitaudit.storage.schema import frame
-from typing import TYPE_CHECKING, Any, Self
-from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
-from circuitaudit.stages.samples import SampleFiles
-from circuitaudit.stages.circuit import stored_circuit, stored_matches
-from circuitaudit.models.shape import Shape
 from circuitaudit.methods import reads_counterfactuals
+from circuitaudit.models.shape import Shape
+from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.contrast import Contrast
 from circuitaudit.stages.evidence import FurtherEvidence
+from circuitaudit.stages.samples import SampleFiles
 from circuitaudit.stages.specificity import Specificity
+from circuitaudit.stages.stage import File, Job, Stage, claim_tables
+from circuitaudit.storage.schema import frame
 
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -144,7 +144,9 @@ def _counterfactuals(claim: "ClaimPlan") -> dict[str, SampleFiles]:
     samples = {}
     for name, prompts in by_name.items() if len(by_name) > 1 else []:
         dataset = claim.dataset(prompts)
-        samples[name] = dataset.sample({m: claim.ablate(dataset, claim.circuit, m) for m in methods})
+        samples[name] = dataset.sample(
+            {m: claim.ablate(dataset, claim.circuit, m) for m in methods}
+        )
     return samples
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from circuitaudit.circuits.parts import Node
 from circuitaudit.circuits.random import relabelled
 from circuitaudit.stages.circuit import stored_circuit, write_circuit
-from circuitaudit.stages.measuring import ModelSetup, ModelStage, Values
-from circuitaudit.stages.measuring import stored_prompts
+from circuitaudit.stages.measuring import ModelSetup, ModelStage, Values, stored_prompts
 from circuitaudit.stages.stage import File, Job
 
 TIE_BREAK = 1e-9  # among equal patterns, prefer the head's own number

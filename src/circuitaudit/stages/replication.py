@@ -1,19 +1,17 @@
 """A claim's estimates in each template, seed and checkpoint."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from circuitaudit.analysis import quantities
 from circuitaudit.analysis.contexts import left_out_because
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.sample import Sample, bootstrap_of
+from circuitaudit.stages.circuit import stored_circuit, stored_matches
+from circuitaudit.stages.samples import SampleFiles
+from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
 from circuitaudit.storage.parquet import read_cached
 from circuitaudit.storage.schema import frame
-from typing import TYPE_CHECKING, Any, Self
-from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
-from circuitaudit.stages.samples import SampleFiles
-from circuitaudit.stages.circuit import stored_circuit, stored_matches
-from circuitaudit.models.shape import Shape
 
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -101,7 +99,9 @@ class Replication(Stage):
             axis, name = replica["axis"], replica["name"]
             columns = {"origin": replica["origin"], "step": replica["step"]}
             if inputs is None:
-                contexts.enter(axis, name, "it has no given circuit, and the task no discovery rows")
+                contexts.enter(
+                    axis, name, "it has no given circuit, and the task no discovery rows"
+                )
                 continue
             why = contexts.measure(axis, name, Sample.read(inputs, draws))
             weights = read_cached(inputs["baseline"][0])["weights"].iloc[0]

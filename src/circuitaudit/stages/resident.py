@@ -12,8 +12,7 @@ from circuitaudit.engine.device import claim_device
 from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.runner import Runner
 from circuitaudit.models.folder import weight_files
-from circuitaudit.stages.measuring import ModelSetup
-from circuitaudit.stages.measuring import stored_prompts
+from circuitaudit.stages.measuring import ModelSetup, stored_prompts
 from circuitaudit.storage import store
 
 # A model with no more than this in its files stays loaded while `verify` loads it a second time.

@@ -1,7 +1,7 @@
 """A claim's verdicts, and the description of what was audited."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
@@ -13,17 +13,14 @@ from circuitaudit.criteria.cautions import cautions
 from circuitaudit.criteria.dissociation import circuit_by_task
 from circuitaudit.criteria.judge import Setup, judge_claim
 from circuitaudit.models.shape import Shape
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.estimates import ClaimEstimates
+from circuitaudit.stages.replication import Replication
+from circuitaudit.stages.stage import File, Job, Stage, claim_tables
 from circuitaudit.storage.parquet import read_cached
 from circuitaudit.storage.schema import frame
 from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.tasks.stored import from_table
-from typing import TYPE_CHECKING, Any, Self
-from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
-from circuitaudit.stages.samples import SampleFiles
-from circuitaudit.stages.circuit import stored_circuit, stored_matches
-from circuitaudit.models.shape import Shape
-from circuitaudit.stages.estimates import ClaimEstimates
-from circuitaudit.stages.replication import Replication
 
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -78,7 +75,9 @@ class Scorecard(Stage):
         found = cautions(estimates, judgement, setup) + settings["cautions"]
         found += _circuit_cautions(circuit, shape, settings)
         shared = judgement.summary, "\n".join(found)
-        differences = read_cached(inputs["verify"])["difference"] if inputs["verify"] else pd.Series()
+        differences = (
+            read_cached(inputs["verify"])["difference"] if inputs["verify"] else pd.Series()
+        )
         claim = settings["claim"] | {
             "layers": shape.layers,
             "heads": shape.heads,
@@ -91,7 +90,9 @@ class Scorecard(Stage):
         }
         by_method = [v.row(c) for own in judgement.by_method.values() for c, v in own.items()]
         job.write_tables(
-            scorecard=frame("scorecard", [v.row(c) + shared for c, v in judgement.verdicts.items()]),
+            scorecard=frame(
+                "scorecard", [v.row(c) + shared for c, v in judgement.verdicts.items()]
+            ),
             method_verdicts=frame("method_verdicts", by_method),
             contexts=frame("contexts", judgement.contexts),
             controls=frame("controls", settings["controls"]),

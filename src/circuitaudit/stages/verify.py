@@ -87,7 +87,9 @@ class Verify(ModelStage):
         ids = np.unique(np.linspace(start, stop - 1, SAMPLE_ROWS).astype(int)).tolist()
         rows = [prompts.rows[index] for index in ids]
         tolerance = TOLERANCES[self.checked_dtype]
-        recorded = cache.record(library, rows, ["prompt", "counterfactual"], self.model.batch_tokens)
+        recorded = cache.record(
+            library, rows, ["prompt", "counterfactual"], self.model.batch_tokens
+        )
         runner = Runner(library, prompts, rows, recorded, seed=self.seed)
         runner.means = {self.method: store.verified(self.means)} if self.means else {}
         comparisons = list(self._compare(runner, stored_circuit(self.circuit), ids, tolerance))
@@ -130,7 +132,9 @@ class Verify(ModelStage):
         self, runner: "Runner", circuit: Circuit, ids: list[int], tolerance: float
     ) -> Iterator[Comparison]:
         table = read_cached(self.scores)
-        stored = {str(run): rows.set_index("prompt_id")["score"] for run, rows in table.groupby("run")}
+        stored = {
+            str(run): rows.set_index("prompt_id")["score"] for run, rows in table.groupby("run")
+        }
         planned = self._sample_of_runs(circuit, runner.backend.shape)
         planned = {name: intervention for name, intervention in planned.items() if name in stored}
         frozen = stored["knockout_frozen_norm"].to_numpy()
