@@ -1,7 +1,6 @@
 """How often a random circuit of the IOI circuit's size passes both I1 and I2 in GPT-2."""
 
 from collections.abc import Callable
-from types import ModuleType
 
 import numpy as np
 
@@ -18,13 +17,14 @@ from circuitaudit.criteria.verdict import Verdict
 from circuitaudit.engine.intervention import knockout
 from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.runner import Runner
-from circuitaudit.stages import ablate, random_baseline
+from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.activations import BASELINES
 from circuitaudit.stages.measuring import scores_of
+from circuitaudit.stages.random_baseline import random_knockout
 from circuitaudit.study.thresholds import Thresholds
 
 PROMPTS = 144
-SETTINGS = {"method": "mean", "complement": "auto", "seed": 0, "match": "any", "draws": [0, 30]}
+DRAWS = 30
 
 
 def false_positives(count: int) -> dict[str, int]:
@@ -45,12 +45,8 @@ def false_positives(count: int) -> dict[str, int]:
     knockouts = runner.measure([knockout(circuit, "mean") for circuit in circuits])
     necessities = [1 - scores.mean() / baseline["intact"].mean() for scores in knockouts]
     needed = [c for c, own in zip(circuits, necessities, strict=True) if own > limits.necessity]
-    sufficient = [c for c in needed if _passes(sufficiency.judge, runner, c, baseline, [ablate])]
-    both = [
-        c
-        for c in sufficient
-        if _passes(necessity.judge, runner, c, baseline, [ablate, random_baseline])
-    ]
+    sufficient = [c for c in needed if _passes(sufficiency.judge, runner, c, baseline, 0)]
+    both = [c for c in sufficient if _passes(necessity.judge, runner, c, baseline, DRAWS)]
     return {"necessity over 0.10": len(needed), "and I2": len(sufficient), "both": len(both)}
 
 
@@ -59,10 +55,13 @@ def _passes(
     runner: Runner,
     circuit: Circuit,
     baseline: Scores,
-    stages: list[ModuleType],
+    draws: int,
 ) -> bool:
-    scores, out = dict(baseline), Estimates()
-    for stage in stages:
-        scores |= scores_of(runner, stage.interventions(circuit, SETTINGS, runner.backend.shape))
+    shape = runner.backend.shape
+    planned = ablations(circuit, "mean", "auto")
+    for draw in range(draws):
+        planned[f"random:{draw}"] = random_knockout(circuit, shape, "mean", 0, draw, "any")
+    scores = baseline | scores_of(runner, planned)
+    out = Estimates()
     add_ablations(out, "mean", "all", Bootstrap(range(PROMPTS), 100, 0, "task"), scores)
     return judge(out, "mean", Thresholds()).passed

@@ -21,7 +21,9 @@ use rule _heavy_job as restore with:
 # Knock out a range of matched random circuits.
 use rule _heavy_job as random_baseline with:
     input:
-        unpack(audit.reads("random_baseline", ["model", "prompts", "activations", "circuit", "means"])),
+        unpack(
+            audit.reads("random_baseline", ["model", "prompts", "activations", "circuit", "means"])
+        ),
     output:
         **audit.writes("random_baseline", ["scores"]),
     log:

@@ -6,8 +6,8 @@ rule _local_job:
     """Short, or in need of the network: it runs on the submitting host."""
     log:
         "results/logs/local_job.log",
-    localrule: True
     priority: audit.priority
+    localrule: True
     conda:
         "../envs/environment.yaml"
     params:

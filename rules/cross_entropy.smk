@@ -1,7 +1,9 @@
 # Per-token cross-entropy under one method.
 use rule _heavy_job as cross_entropy with:
     input:
-        unpack(audit.reads("cross_entropy", ["model", "prompts", "activations", "circuit", "means"])),
+        unpack(
+            audit.reads("cross_entropy", ["model", "prompts", "activations", "circuit", "means"])
+        ),
     output:
         **audit.writes("cross_entropy", ["tokens"]),
     log:

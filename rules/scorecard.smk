@@ -1,7 +1,20 @@
 # A claim's estimates and intervals.
 use rule _local_job as estimates with:
     input:
-        unpack(audit.reads("estimates", ["circuit", "task", "restore", "controls", "contrasts", "counterfactuals", "evidence"])),
+        unpack(
+            audit.reads(
+                "estimates",
+                [
+                    "circuit",
+                    "task",
+                    "restore",
+                    "controls",
+                    "contrasts",
+                    "counterfactuals",
+                    "evidence",
+                ],
+            )
+        ),
     output:
         **audit.writes("estimates", ["estimates", "prompt_scores", "random_draws"]),
     log:
@@ -13,7 +26,10 @@ use rule _local_job as scorecard with:
     input:
         unpack(audit.reads("scorecard", ["estimates", "contexts", "circuit", "prompts", "verify"])),
     output:
-        **audit.writes("scorecard", ["scorecard", "method_verdicts", "contexts", "controls", "circuit_by_task", "claims"]),
+        **audit.writes(
+            "scorecard",
+            ["scorecard", "method_verdicts", "contexts", "controls", "circuit_by_task", "claims"],
+        ),
     log:
         audit.log("scorecard"),
 

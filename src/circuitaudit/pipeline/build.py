@@ -94,7 +94,10 @@ def build_plan(resolved: ResolvedStudy) -> Plan:
     for kind in () if study.only else (Report, Paper):
         graph.add(kind(tables=list(publish.outputs.values()), published=publish.key), "")
     notes = [note for claim in resolved.claims for note in remarks.notes(claim, study.engine)]
-    sources = {job.rule: sources_of(job.rule) if job.code else {} for job in graph.jobs.values()}
+    sources = {
+        job.rule: {} if job.stage.keyed_by_content else sources_of(job.rule)
+        for job in graph.jobs.values()
+    }
     return Plan(
         jobs=graph.jobs,
         only=study.only,

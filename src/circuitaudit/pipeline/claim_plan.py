@@ -54,7 +54,8 @@ class ClaimPlan:
     def tables(self) -> dict[str, list[str]]:
         """Plans every job, and gives the files that make up each published table."""
         publishing = [stage for stage in all_stages().values() if stage.publishes]
-        for stage in [CeEstimates] if self.study.only else [Scorecard, *publishing]:
+        wanted: list[type[Stage]] = [CeEstimates] if self.study.only else [Scorecard, *publishing]
+        for stage in wanted:
             self.job(stage)
         tables: dict[str, list[str]] = {}
         for stage, job in self._jobs.items():

@@ -15,9 +15,9 @@ class Graph:
         self._only = only
 
     def add(self, stage: Stage, label: str, resources: Mapping[str, int] = TABLE_JOB) -> Job:
-        code = "" if stage.keyed_by_content else code_digest(stage.rule)
+        code = code_digest(stage.rule)
         # The inputs' paths hold their jobs' keys, so a change reaches all that depends on it.
-        key = digest(stage.rule, stage.keyed(), code)
+        key = digest(stage.rule, stage.keyed(), "" if stage.keyed_by_content else code)
         if key not in self.jobs:
             wildcards = {"key": key, "method": getattr(stage, "method", None)}
             patterns = output_patterns(type(stage), self._only)

@@ -42,7 +42,7 @@ class Plan:
                 yield job
 
     def save(self, path: Path) -> None:
-        sources = {
+        sources: dict[str, Any] = {
             rule: {name: asdict(source) | {"imports": []} for name, source in files.items()}
             for rule, files in self.sources.items()
         }

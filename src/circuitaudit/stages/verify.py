@@ -102,8 +102,8 @@ class Verify(ModelStage):
             raise AuditError(
                 f"the incremental backend and nnsight disagree on the run '{worst['run']}' by "
                 f"{worst['difference']:.3g}, where {worst['allowed']:.3g} is allowed, so the claim "
-                "gets no numbers. Set `engine: {backend: nnsight, dtype: float32}`; if the dtype was "
-                "float32 already, please report this."
+                "gets no numbers. Set `engine: {backend: nnsight, dtype: float32}`; if the dtype "
+                "was float32 already, please report this."
             )
         job.write_tables(differences=table)
 
