@@ -1,0 +1,54 @@
+"""The bases whose units are neurons, features and directions, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from circuitaudit.circuits.sites import Site
+from circuitaudit.models.shape import Shape
+
+Activation = Literal["linear", "threshold", "gated", "top_k", "largest_k", "group_max"]
+Normalisation = Literal["none", "length", "layer_norm"]
+
+
+@dataclass(frozen=True)
+class Basis:
+    name: str
+    kind: Literal["neurons", "features", "direction"]
+    sites: tuple[Site, ...]  # only a direction can have several
+    size: int
+    reads: Site | None = None  # a transcoder's input
+
+    @property
+    def site(self) -> Site:
+        return self.sites[0]
+
+    @property
+    def is_everywhere(self) -> bool:
+        return len(self.sites) > 1
+
+
+def neurons_of(layer: int, shape: Shape) -> Basis:
+    return Basis(f"m{layer}", "neurons", (Site("neurons", layer),), shape.mlp_width)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the tensors of a file make a dictionary or a direction, whichever library saved them.
+
+    The roles are `encoder` and `decoder` [units, width], `encoder_bias`, `decoder_bias`, `skip`
+    [output, input], `threshold` or `log_threshold`, and `gate_bias` and `log_gain` for a gated
+    dictionary. A direction has only a `decoder`.
+    """
+
+    tensors: dict[str, str] = field(default_factory=dict)  # by role, the name in the file
+    transposed: tuple[str, ...] = ()  # the roles that the file holds the other way round
+    row: int | None = None  # the one row that is a direction
+    activation: Activation = "linear"
+    k: int = 0
+    rectified: bool = True
+    subtracts_bias: bool = False  # the decoder's, from the input
+    normalisation: Normalisation = "none"
+    scale: float = 1.0  # multiplies the input, and divides the output
+    unit_decoder: bool = False  # its rows' lengths move into the encoder
+    centres_input: bool = False
+    centres_output: bool = False
