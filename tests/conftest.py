@@ -6,9 +6,9 @@ import torch
 from hypothesis import Phase, settings
 
 import audits
-import tiny
 from calibration import cases
 from circuitaudit.engine.load import load_backend
+from family_models import save_family
 
 settings.register_profile(
     "seeded",
@@ -24,7 +24,7 @@ torch.set_num_threads(1)
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
-    return cache(lambda family: tiny.save_model(tmp_path_factory.mktemp(family), family))
+    return cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

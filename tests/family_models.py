@@ -43,6 +43,27 @@ OPTIONS = {
         "rope_parameters": LONGROPE,
     },
 }
+# Families that only TransformerLens runs.
+OTHERS = {
+    "bloom": {},
+    "mpt": {"max_seq_len": 64},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "olmo": {},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 12,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 8,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+}
 VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -56,7 +77,7 @@ VISION = {
 def save_family(folder, family):
     """`gemma3` is the multimodal wrapper around `gemma3_text`."""
     if family != "gemma3":
-        return tiny.save_model(folder, family, **OPTIONS.get(family, {}))
+        return tiny.save_model(folder, family, **(OPTIONS | OTHERS).get(family, {}))
     config = transformers.Gemma3Config(
         text_config=tiny.SIZES | tiny.GROUPED | GEMMA3, vision_config=VISION, mm_tokens_per_image=4
     )

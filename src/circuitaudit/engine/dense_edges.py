@@ -1,9 +1,11 @@
 """Edge ablation by its definition, inside the library's own model.
 
-Every target sums over every source. That is slow, and shares no shortcut with `edge_pass`,
-which it is there to check.
+Every target sums over every source. That is slow, and shares no shortcut with the incremental
+backend, which it is there to check.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,48 +14,48 @@ import torch
 from torch import Tensor
 
 from circuitaudit.circuits.graph import existing_edges
-from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
+from circuitaudit.engine.backend import Edit, Site, Tap
+from circuitaudit.engine.library_norm import LibraryNorm
+from circuitaudit.engine.precision import at_least_float32
 from circuitaudit.models.families import Layout
 from circuitaudit.models.shape import Shape
 
 
-def ungroup_attention(blocks: Any, layout: Layout, shape: Shape) -> None:
-    """Gives each query head its own copy of the key and value weights. No output changes."""
-    for block in blocks if len(layout.qkv) == 3 else []:
-        attention = getattr(block, layout.attention_out.split(".")[0])
-        copies, attention.num_key_value_groups = attention.num_key_value_groups, 1
-        for projection in attrgetter(*layout.qkv[1:])(block) if copies > 1 else []:
-            for parameter in projection.parameters():
-                by_head = parameter.data.unflatten(0, (-1, shape.head_width))
-                parameter.data = by_head.repeat_interleave(copies, dim=0).flatten(0, 1)
+@contextmanager
+def ungrouped_attention(blocks: Any, layout: Layout, shape: Shape) -> Iterator[None]:
+    """Has attention expect keys and values for each query head, as `DenseEdges` writes them."""
+    ungrouped = {"num_key_value_groups": 1, "num_key_value_heads": shape.heads}
+    modules = [getattr(block, layout.attention) for block in blocks]
+    before = [(m, key, getattr(m, key)) for m in modules for key in ungrouped if hasattr(m, key)]
+    for module, key, _ in before:
+        setattr(module, key, ungrouped[key])
+    try:
+        yield
+    finally:
+        for module, key, value in before:
+            setattr(module, key, value)
 
 
 class DenseEdges:
     def __init__(
-        self,
-        blocks: Any,
-        layout: Layout,
-        shape: Shape,
-        path: DirectPath,
-        edit: Edit,
-        scales: list[Tensor] | None,
+        self, blocks: Any, layout: Layout, shape: Shape, edit: Edit, scales: list[Tensor] | None
     ) -> None:
-        self.blocks, self.layout, self.shape, self.path = blocks, layout, shape, path
+        self.blocks, self.layout, self.shape = blocks, layout, shape
         self.values, self.scales = edit.values, scales
-        self.ablated = torch.as_tensor(edit.edges, dtype=torch.float32)
-        self.kept = torch.as_tensor(existing_edges(shape), dtype=torch.float32) - self.ablated
+        self.ablated = torch.as_tensor(edit.edges)
+        self.kept = torch.as_tensor(existing_edges(shape)) & ~self.ablated
         self.live: list[Tensor] = []  # the outputs of the sources so far
         self.replacements: list[Tensor] = []
-        self.qkv = torch.empty(0)  # [B, T, 3, heads, head width]
+        self.qkv: list[Tensor] = []  # each [B, T, heads, head width]
 
     def taps(self) -> dict[Site, Tap]:
         taps: dict[Site, Tap] = {
             ("embeddings", 0): partial(self._source, self.values.at(("embeddings", 0))),
-            ("final_stream", 0): partial(self._input, -1, self.shape.layers),
+            ("final_stream", 0): partial(self._input, self.kept.shape[1] - 1, self.shape.layers),
         }
         for layer in range(self.shape.layers):
             mlp_target = (layer + 1) * (3 * self.shape.heads + 1) - 1
-            taps["attention_stream", layer] = partial(self._project, layer)
+            taps["stream", layer] = partial(self._project, layer)
             for number in range(len(self.layout.qkv)):
                 taps[f"qkv{number}", layer] = partial(self._projected, number)
             taps["heads", layer] = partial(self._head_sources, layer)
@@ -63,56 +65,103 @@ class DenseEdges:
         return taps
 
     def _source(self, replacement: Tensor, live: Tensor) -> Tensor:
-        self.live.append(live.float())
-        self.replacements.append(replacement.to(live.device).float())
+        self.live.append(at_least_float32(live))
+        self.replacements.append(replacement.to(self.live[-1]))
         return live
 
     def _head_sources(self, layer: int, live: Tensor) -> Tensor:
-        heads, replacement = self.shape.heads, self.values.at(("heads", layer)).to(live.device)
-        weights = self.path.attention_out[layer].float().chunk(heads, dim=1)
+        heads, like = self.shape.heads, self.live[0]
+        weights = self._weight(layer, self.layout.attention_out).chunk(heads, dim=1)
+        replacement = self.values.at(("heads", layer))
         for outputs, values in ((self.live, live), (self.replacements, replacement)):
-            by_head = zip(values.float().chunk(heads, dim=-1), weights, strict=True)
+            by_head = zip(values.to(like).chunk(heads, dim=-1), weights, strict=True)
             outputs.extend(value @ weight.T for value, weight in by_head)
         return live
 
-    def _inputs(self, targets: slice, layers_of_bias: int) -> Tensor:
-        total = self.live[0].new_zeros(())
-        for edges, outputs in ((self.kept, self.live), (self.ablated, self.replacements)):
-            weights = edges[: len(outputs), targets].to(total.device)
-            total = total + torch.einsum("sn,sbtd->nbtd", weights, torch.stack(outputs))
-        biases = [attrgetter(self.layout.attention_out)(block).bias for block in self.blocks]
-        return total + sum(bias.float() for bias in biases[:layers_of_bias] if bias is not None)
+    def _inputs(self, targets: slice, attended: int) -> Tensor:
+        """[targets, B, T, width]. The targets come after `attended` layers of attention."""
+        heads = self.shape.heads
+        # The embedding and the MLPs are every (heads + 1)th source, with the heads in between.
+        total = self._sum(slice(0, len(self.live), heads + 1), targets)
+        for layer in range(attended):
+            first = 1 + layer * (heads + 1)
+            added = self._sum(slice(first, first + heads), targets)
+            bias = attrgetter(self.layout.attention_out)(self.blocks[layer]).bias
+            added = added if bias is None else added + bias
+            total += self._normed(layer, self.layout.attention_post_norm, added)
+        return total
 
-    def _input(self, target: int, layers_of_bias: int, stream: Tensor) -> Tensor:
-        return self._inputs(slice(target, target + 1 or None), layers_of_bias)[0].to(stream)
+    def _sum(self, sources: slice, targets: slice) -> Tensor:
+        weights = torch.cat([self.kept[sources, targets], self.ablated[sources, targets]])
+        outputs = torch.stack([*self.live[sources], *self.replacements[sources]])
+        return torch.einsum("sn,sbtd->nbtd", weights.to(outputs), outputs)
+
+    def _input(self, target: int, attended: int, stream: Tensor) -> Tensor:
+        return self._inputs(slice(target, target + 1), attended)[0].to(stream)
 
     def _project(self, layer: int, stream: Tensor) -> Tensor:
-        layout, heads, block = self.layout, self.shape.heads, self.blocks[layer]
+        layout, heads = self.layout, self.shape.heads
         first = layer * (3 * heads + 1)
         inputs = self._inputs(slice(first, first + 3 * heads), layer)
-        norm = attrgetter(layout.attention_norm)(block)
-        if not layout.rms_norm:
-            inputs = inputs - inputs.mean(-1, keepdim=True)
-        epsilon = norm.variance_epsilon if layout.rms_norm else norm.eps
-        live_scale = (inputs.square().mean(-1, keepdim=True) + epsilon).sqrt()
-        normed = inputs / (self.scales[2 * layer] if self.scales else live_scale) * norm.weight
-        normed = normed if layout.rms_norm else normed + norm.bias
-        projections = [attrgetter(name)(block) for name in layout.qkv]
-        weight = torch.cat([p.weight.T if layout.transposed else p.weight for p in projections])
-        by_port = normed.unflatten(0, (3, heads))
-        self.qkv = torch.einsum("phbtd,phed->btphe", by_port, self._by_port(weight))
-        if projections[0].bias is not None:
-            self.qkv = self.qkv + self._by_port(torch.cat([p.bias for p in projections]))
+        by_port = self._normed(layer, layout.attention_norm, inputs).unflatten(0, (3, heads))
+        weights = self._by_port(torch.cat([self._weight(layer, name) for name in layout.qkv]))
+        self.qkv = [
+            torch.einsum("hbtd,hed->bthe", normed, weight)
+            for normed, weight in zip(by_port, weights, strict=True)
+        ]
+        biases = [attrgetter(name)(self.blocks[layer]).bias for name in layout.qkv]
+        if biases[0] is not None:
+            for projected, bias in zip(self.qkv, self._by_port(torch.cat(biases)), strict=True):
+                projected += bias
+        for port, name in enumerate(layout.qk_norms or ()):
+            self.qkv[port] = self._heads_normed(layer, name, self.qkv[port])
         return stream
 
-    def _by_port(self, fused: Tensor) -> Tensor:
+    def _by_port(self, fused: Tensor) -> list[Tensor]:
+        """The rows of queries, keys and values, each as [query heads, head width, ...]."""
+        heads, head_width = self.shape.heads, self.shape.head_width
         if self.layout.qkv_by_head:
-            return fused.float().unflatten(0, (self.shape.heads, 3, -1)).transpose(0, 1)
-        return fused.float().unflatten(0, (3, self.shape.heads, -1))
+            return list(fused.unflatten(0, (heads, 3, head_width)).unbind(1))
+        by_head = fused.unflatten(0, (-1, head_width))
+        groups = (len(by_head) - heads) // 2
+        ports = by_head.split([heads, groups, groups])
+        return [port.repeat_interleave(heads // len(port), dim=0) for port in ports]
 
-    def _projected(self, number: int, own: Tensor) -> Tensor:
-        if len(self.layout.qkv) == 3:
-            return self.qkv[:, :, number].flatten(2).to(own)
-        return (
-            (self.qkv.transpose(2, 3) if self.layout.qkv_by_head else self.qkv).flatten(2).to(own)
-        )
+    def _heads_normed(self, layer: int, name: str, x: Tensor) -> Tensor:
+        """A query or key norm on [B, T, heads, head width]. The library's are for grouped heads."""
+        norm, scale = self._norm(layer, name)
+        heads, head_width = x.shape[2:]
+        if not self.layout.qk_norms_by_head:
+            gain = norm.gain.view(-1, head_width)
+            norm.gain = gain.repeat_interleave(heads // len(gain), dim=0).flatten()
+            return norm(x.flatten(2), scale).view_as(x)
+        if scale is not None:
+            scale = scale.transpose(1, 2) if self.layout.qk_norms_heads_first else scale
+            scale = scale.repeat_interleave(heads // scale.shape[2], dim=2)
+        return norm(x, scale)
+
+    def _projected(self, number: int, library: Tensor) -> Tensor:
+        """In the layout of the `library`'s value, whose place it takes."""
+        if len(self.layout.qkv) == 1:
+            fused = torch.stack(self.qkv, dim=3 if self.layout.qkv_by_head else 2)
+            return fused.flatten(2).to(library)
+        projected = self.qkv[number].to(library)
+        if library.dim() == 3:
+            return projected.flatten(2)
+        return projected.transpose(1, 2) if self.layout.qk_norms_heads_first else projected
+
+    def _weight(self, layer: int, name: str) -> Tensor:
+        weight = attrgetter(name)(self.blocks[layer]).weight.to(self.live[0])
+        return weight.T if self.layout.transposed else weight
+
+    def _norm(self, layer: int, name: str) -> tuple[LibraryNorm, Tensor | None]:
+        """With its frozen scale, if it has one."""
+        norms = self.layout.norms
+        scale = self.scales[layer * len(norms) + norms.index(name)] if self.scales else None
+        return LibraryNorm(attrgetter(name)(self.blocks[layer]), self.layout), scale
+
+    def _normed(self, layer: int, name: str | None, x: Tensor) -> Tensor:
+        if name is None:
+            return x
+        norm, scale = self._norm(layer, name)
+        return norm(x, scale)

@@ -3,49 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from circuitaudit.engine.backend import Activations, DirectPath, Edit, Mask, Site, Tap
+from circuitaudit.engine.sum_check import TOLERANCES, probe_tokens
 from circuitaudit.engine.taps import HookedRun, record
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 
 
-def load_pretrained(folder: Path, device: str, dtype: torch.dtype) -> Any:
-    transformers.logging.disable_progress_bar()
-    try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise AuditError(f"transformers cannot load {folder}: {error}") from None
-    if missing := loading["missing_keys"]:
-        raise AuditError(f"the weights in {folder} lack {min(missing)}, which would be random.")
-    return model.to(device).eval().requires_grad_(False)
-
-
-def unembed_in_float32(model: Any) -> None:
-    """GPT-2's logits lie near 100, where bfloat16 has steps of 0.5."""
-    head = model.get_output_embeddings()
-    if head.weight.dtype != torch.float32:
-        head.weight = torch.nn.Parameter(head.weight.float(), requires_grad=False)  # unties it
-        head.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
-
-
 class HookedBackend(ABC):
     shape: Shape
     device: str
-    norms: int
+    dtype: torch.dtype
+    norms: int  # how many `scale` sites it has; the final norm's is the last
     takes_lanes = False  # hooks belong to the one model
 
     @abstractmethod
@@ -53,10 +26,13 @@ class HookedBackend(ABC):
         """Logits of the `last` positions. A tap's result takes the place of its site's value."""
 
     @abstractmethod
-    def _direct_path(self) -> DirectPath: ...
+    def _direct_path(self) -> DirectPath | None: ...
 
     @abstractmethod
     def edge_taps(self, edit: Edit, scales: list[Tensor] | None) -> dict[Site, Tap]: ...
+
+    def refusal(self, reason: str) -> AuditError:
+        return AuditError(f"a model of type {self.shape.model_type} cannot be audited: {reason}.")
 
     def forward(
         self, tokens: Tensor, taps: dict[Site, Tap], keep: list[Site], last: int = 1
@@ -70,13 +46,17 @@ class HookedBackend(ABC):
             return value
 
         sites = {*taps, *keep}
+        hooks: dict[Site, Tap] = {site: partial(watched, site) for site in sites}
+        for kind, layer in sites:
+            if kind == "middle" and not self.shape.parallel:
+                _route_middle(hooks, layer)
         with torch.no_grad():
-            hooks: dict[Site, Tap] = {site: partial(watched, site) for site in sites}
             logits = self._forward(tokens.to(self.device), hooks, last)
         if silent := sites - set(seen):
-            raise AuditError(
-                f"the hook on {' '.join(map(str, min(silent)))} never fired, so this backend "
-                f"cannot audit a model of type {self.shape.model_type}. Try another backend."
+            kind, number = min(silent)
+            raise self.refusal(
+                f"the hook on {kind} {number} never fired, so it has no such site, or the library "
+                "does not expose it"
             )
         return logits, {site: value for site, value in seen.items() if value is not None}
 
@@ -98,18 +78,50 @@ class HookedBackend(ABC):
 
     @cached_property
     def _checked_path(self) -> DirectPath | None:
-        """Tries the sum on a probe. Differences between its tokens are free of the biases."""
-        path, tokens = self._direct_path(), torch.arange(1, 5)[None]
-        recorded = self.record(tokens, np.ones((1, 4), dtype=bool))
-        logits, seen = self.forward(tokens, {}, [("final_stream", 0), ("final_normed", 0)], last=4)
-        total = recorded.at(("embeddings", 0)).float()
+        """Tries the weights on a probe. Differences between its tokens are free of the biases."""
+        if (path := self._direct_path()) is None:
+            return None
+        tokens = probe_tokens(self)
+        ends = [("stream", self.shape.layers), ("final_stream", 0), ("final_normed", 0)]
+        keep = [*self.by_layer("heads"), *self.by_layer("attention"), *ends]
+        logits, seen = self.forward(tokens, {}, keep, last=tokens.shape[1])
+        ids = tokens[0].to(logits.device)
+        unembedded = seen["final_normed", 0].float() @ path.unembedding[ids].float().T
+        pairs = [(unembedded, logits[..., ids]), (seen[ends[0]], seen[ends[1]])]
         for layer, weight in enumerate(path.attention_out):
-            total = total + recorded.at(("mlp", layer)).float()
-            total = total + recorded.at(("heads", layer)).float() @ weight.float().T
-        unembedded = seen["final_normed", 0].float() @ path.unembedding.float().T
-        tolerance = 1e-3 if recorded.at(("heads", 0)).dtype == torch.float32 else 0.1
-        for ours, theirs in ((total, seen["final_stream", 0]), (unembedded, logits)):
-            ours, theirs = ours.diff(dim=1), theirs.float().diff(dim=1)
+            pairs.append(
+                (seen["heads", layer].float() @ weight.float().T, seen["attention", layer])
+            )
+        tolerance = 10 * TOLERANCES[self.dtype]
+        for ours, theirs in pairs:
+            ours, theirs = ours.float().diff(dim=1), theirs.float().diff(dim=1)
             if ours.shape != theirs.shape or (ours - theirs).norm() > tolerance * theirs.norm():
                 return None
         return path
+
+
+def _route_middle(hooks: dict[Site, Tap], layer: int) -> None:
+    """Reaches the stream between attention and the MLP through what attention adds.
+
+    A block keeps that stream in a local variable, which a hook on the MLP's norm cannot write.
+    """
+    on_middle = hooks.pop(("middle", layer))
+    on_stream = hooks.get(("stream", layer), unchanged)
+    on_attention = hooks.get(("attention", layer), unchanged)
+    streams: list[Tensor] = []
+
+    def remember(stream: Tensor) -> Tensor:
+        streams.append(on_stream(stream))
+        return streams[0]
+
+    def add_change(added: Tensor) -> Tensor:
+        added = on_attention(added)
+        middle = streams.pop() + added
+        return added + (on_middle(middle.clone()) - middle)
+
+    hooks["stream", layer] = remember
+    hooks["attention", layer] = add_change
+
+
+def unchanged(value: Tensor) -> Tensor:
+    return value

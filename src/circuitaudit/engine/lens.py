@@ -1,71 +1,112 @@
 """The TransformerLens backend, on raw weights: nothing is folded or centred."""
 
-from pathlib import Path
+import re
+import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.generalized_components.normalization import (
+    NATIVE_PATH_EDIT_FALLBACK_WARNING,
+)
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
-from circuitaudit.engine.hooked import HookedBackend, load_pretrained, unembed_in_float32
+from circuitaudit.engine.hooked import HookedBackend
+from circuitaudit.engine.precision import unembed_in_slices
+from circuitaudit.engine.sum_check import check_sites, probe_tokens
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 
+# Sites that share a hook are tapped in this order.
 HOOKS = {
     "embeddings": "blocks.0.hook_in",
-    "heads": "blocks.{}.attn.hook_z",
+    "stream": "blocks.{}.hook_in",
     "pattern": "blocks.{}.attn.hook_pattern",
-    "mlp": "blocks.{}.mlp.hook_out",
+    "heads": "blocks.{}.attn.hook_z",
+    "attention": "blocks.{}.hook_attn_out",
+    "mlp_stream": "blocks.{}.ln2.hook_in",
+    "mlp_normalized": "blocks.{}.ln2.hook_normalized",
+    "mlp_input": "blocks.{}.mlp.hook_in",
+    "neurons": "blocks.{}.mlp.out.hook_in",
+    "mlp": "blocks.{}.hook_mlp_out",
     "final_stream": "ln_final.hook_in",
     "final_normed": "ln_final.hook_out",
 }
+LOG_PROBABILITY_TOLERANCE = 0.02
 
 
 class LensBackend(HookedBackend):
-    def __init__(self, folder: Path, shape: Shape, device: str, dtype: torch.dtype) -> None:
-        self.shape, self.device = shape, device
-        model = load_pretrained(folder, device, dtype)
-        probe = torch.arange(1, 9, device=device)[None, : shape.context]
+    def __init__(self, model: Any, shape: Shape) -> None:
+        self.shape, self.device, self.dtype = shape, str(model.device), model.dtype
+        probe = probe_tokens(self).to(self.device)
         expected = model(probe).logits.float().log_softmax(-1)
+        head = model.get_output_embeddings()
+        scales: list[str] = []
+        hook = (lambda name: name.endswith(".hook_scale"), lambda _, hook: scales.append(hook.name))
         try:
-            self.bridge = TransformerBridge.boot_transformers(
-                str(folder), hf_model=model, dtype=dtype, device=device
-            )
-        except ValueError as error:
-            raise AuditError(f"TransformerLens cannot load {folder}: {error}") from None
-        unembed_in_float32(model)
+            # Not `boot_transformers`: for a multimodal model it runs `pip install torchvision`,
+            # which can replace the user's torch.
+            architecture = type(model).__name__
+            self.bridge = build_bridge_from_module(model, architecture, hf_config=model.config)
+            unembed_in_slices(head)
+            found = self.bridge.run_with_hooks(probe, fwd_hooks=[hook]).float().log_softmax(-1)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # an adapter that misfits a model fails in any way
+            raise self.refusal(f"TransformerLens cannot run it ({error})") from None
+        self._scale_hooks, self.norms = scales, len(scales)
         self._names = set(self.bridge.hook_dict)
-        names: list[str] = []
-        hook = (lambda name: name.endswith(".hook_scale"), lambda _, hook: names.append(hook.name))
-        found = self.bridge.run_with_hooks(probe, fwd_hooks=[hook]).float().log_softmax(-1)
-        self._scale_hooks, self.norms = names, len(names)
         # The bridge has attention code of its own, which may miss an option of the model.
-        if dtype == torch.float32 and not torch.allclose(found, expected, atol=0.02):
-            raise AuditError(
-                f"TransformerLens does not reproduce the logits of {folder}. Set "
-                "`engine: {backend: nnsight}`."
-            )
+        is_close = torch.allclose(found, expected, atol=LOG_PROBABILITY_TOLERANCE, equal_nan=True)
+        if self.dtype == torch.float32 and not is_close:
+            raise self.refusal("TransformerLens does not give the logits that transformers gives")
+        check_sites(self)
+
+    def _hook_name(self, site: Site) -> str:
+        kind, number = site
+        if kind == "scale":
+            return self._scale_hooks[number]
+        if site == ("stream", self.shape.layers):
+            return f"blocks.{number - 1}.hook_out"
+        name = HOOKS.get(kind, "").format(number)
+        if kind == "mlp_stream" and name not in self._names:  # the MLP has no norm before it
+            return HOOKS["mlp_input"].format(number)
+        return name
 
     def _forward(self, tokens: Tensor, taps: dict[Site, Tap], last: int) -> Tensor:
-        def hooked(site: Site) -> tuple[str, Any]:
-            kind, number = site
-            name = self._scale_hooks[number] if kind == "scale" else HOOKS[kind].format(number)
+        def apply(site: Site, value: Tensor, hook: Any) -> Tensor:
+            if site[0] in ("scale", "pattern"):
+                return taps[site](value)
+            return taps[site](value.reshape(*tokens.shape, -1)).reshape(value.shape)
 
-            def apply(value: Tensor, hook: Any) -> Tensor:
-                return taps[site](value.flatten(2) if kind == "heads" else value).view_as(value)
+        order = {kind: place for place, kind in enumerate(HOOKS)}
+        hooks = []
+        for site in sorted(taps, key=lambda site: order.get(site[0], 0)):
+            # One that the model lacks is left out, and so reported as never firing.
+            if (name := self._hook_name(site)) in self._names:
+                hooks.append((name, partial(apply, site)))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", re.escape(NATIVE_PATH_EDIT_FALLBACK_WARNING))
+            logits = self.bridge.run_with_hooks(tokens, fwd_hooks=hooks, logits_to_keep=last)
+        return logits[:, -last:]
 
-            return name, apply
-
-        # One that the model lacks is left out, and so reported as never firing.
-        hooks = [(name, apply) for name, apply in map(hooked, taps) if name in self._names]
-        return self.bridge.run_with_hooks(tokens, fwd_hooks=hooks, logits_to_keep=last)
-
-    def _direct_path(self) -> DirectPath:
-        norm = self.bridge.ln_final
+    def _direct_path(self) -> DirectPath | None:
+        try:
+            norm = self.bridge.ln_final
+            outs = [block.attn.o.weight for block in self.bridge.blocks]
+            gain = getattr(norm.original_component, "weight", None)
+        except AttributeError:
+            return None
+        if gain is None:
+            gain = outs[0].new_ones(self.shape.width)
+        elif norm.uses_weight_offset:
+            gain = gain.float() + 1
+        is_conv = type(self.bridge.blocks[0].attn.o.original_component).__name__ == "Conv1D"
         return DirectPath(
-            [block.attn.W_O.flatten(0, 1).T for block in self.bridge.blocks],
-            norm.weight + 1 if norm.uses_weight_offset else norm.weight,
+            [weight.T if is_conv else weight for weight in outs],
+            gain,
             centred=not norm.uses_rms_norm,
             unembedding=self.bridge.W_U.T,
         )

@@ -15,13 +15,19 @@ from circuitaudit.models.shape import read_shape
 
 def load_backend(name: str, folder: Path, device: str = "cpu", dtype: str = "float32") -> Backend:
     config, precision = read_json(folder / "config.json"), getattr(torch, dtype)
+    if name == "incremental":
+        tensors = read_weights(folder)
+        return IncrementalBackend(
+            Transformer(read_architecture(config), tensors, device, precision)
+        )
+    from circuitaudit.engine.pretrained import load_pretrained
+
+    shape = read_shape(config)
+    model = load_pretrained(folder, device, precision)
     if name == "transformer_lens":
         from circuitaudit.engine.lens import LensBackend
 
-        return LensBackend(folder, read_shape(config), device, precision)
-    if name == "nnsight":
-        from circuitaudit.engine.tracing import NnsightBackend
+        return LensBackend(model, shape)
+    from circuitaudit.engine.tracing import NnsightBackend
 
-        return NnsightBackend(folder, read_shape(config), device, precision)
-    model = Transformer(read_architecture(config), read_weights(folder), device, precision)
-    return IncrementalBackend(model)
+    return NnsightBackend(model, shape)

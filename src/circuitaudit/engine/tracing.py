@@ -1,96 +1,151 @@
 """The nnsight backend."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from operator import attrgetter
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nnsight
 import torch
 from torch import Tensor
 
 from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
-from circuitaudit.engine.dense_edges import DenseEdges, ungroup_attention
-from circuitaudit.engine.hooked import HookedBackend, load_pretrained, unembed_in_float32
-from circuitaudit.errors import AuditError
+from circuitaudit.engine.dense_edges import DenseEdges, ungrouped_attention
+from circuitaudit.engine.hooked import HookedBackend, unchanged
+from circuitaudit.engine.library_norm import LibraryNorm
+from circuitaudit.engine.precision import unembed_in_slices
+from circuitaudit.engine.sum_check import check_sites, probe_tokens
 from circuitaudit.models.families import LAYOUTS
 from circuitaudit.models.shape import Shape
 
 
-class NnsightBackend(HookedBackend):
-    def __init__(self, folder: Path, shape: Shape, device: str, dtype: torch.dtype) -> None:
-        self.shape, self.device, self.norms = shape, device, 2 * shape.layers + 1
-        self.layout = LAYOUTS[shape.model_type]
-        self.model = load_pretrained(folder, device, dtype)
-        unembed_in_float32(self.model)
-        self._base = attrgetter(self.layout.base)(self.model)
-        self._traced = nnsight.NNsight(self.model)
-        self._sites = list(self._in_running_order())
+class Place(NamedTuple):
+    site: Site
+    module: str  # its path in the model
+    how: str  # input, output, pattern, or inside a norm
 
-    def _in_running_order(self) -> Iterator[tuple[Site, Any, str]]:
-        """Each site with its module and the way to tap it. nnsight takes them in no other order."""
-        layout = self.layout
-        base = attrgetter(layout.base)(self._traced)
-        for layer, block in enumerate(attrgetter(layout.blocks)(base)):
-            norm, out, mlp_norm = attrgetter(
-                layout.attention_norm, layout.attention_out, layout.mlp_norm
-            )(block)
-            if layer == 0:
-                yield ("embeddings", 0), block, "input"
-            yield ("attention_stream", layer), norm, "input"
-            yield ("scale", 2 * layer), norm, "scale"
-            for number, name in enumerate(layout.qkv):
-                yield (f"qkv{number}", layer), attrgetter(name)(block), "output"
-            yield ("heads", layer), out, "input"
-            yield ("pattern", layer), getattr(block, layout.attention_out.split(".")[0]), "pattern"
-            yield ("mlp_stream", layer), mlp_norm, "input"
-            yield ("scale", 2 * layer + 1), mlp_norm, "scale"
-            yield ("mlp", layer), block.mlp, "output"
-        final = attrgetter(layout.final_norm)(base)
-        yield ("final_stream", 0), final, "input"
-        yield ("scale", 2 * self.shape.layers), final, "scale"
-        yield ("final_normed", 0), final, "output"
+
+class NnsightBackend(HookedBackend):
+    def __init__(self, model: Any, shape: Shape) -> None:
+        self.model, self.shape = model, shape
+        self.device, self.dtype = str(model.device), model.dtype
+        self.layout = LAYOUTS[shape.model_type]
+        self._base = self.layout.base
+        if hasattr(model.get_submodule(self._base), "language_model"):
+            self._base += ".language_model"
+        self._blocks = model.get_submodule(f"{self._base}.{self.layout.blocks}")
+        unembed_in_slices(model.get_output_embeddings())
+        self._norms = self._norm_paths()
+        self.norms = len(self._norms)
+        self._places = self._in_running_order(list(self._all_places()))
+        self._traced = nnsight.NNsight(model)
+        self._envoys = {place.module: _walk(self._traced, place.module) for place in self._places}
+        check_sites(self)
+
+    def _in_block(self, layer: int, name: str = "") -> str:
+        return f"{self._base}.{self.layout.blocks}.{layer}.{name}".rstrip(".")
+
+    def _norm_paths(self) -> list[str]:
+        layers = range(self.shape.layers)
+        paths = [self._in_block(layer, name) for layer in layers for name in self.layout.norms]
+        return [*paths, f"{self._base}.{self.layout.final_norm}"]
+
+    def _all_places(self) -> Iterator[Place]:
+        """Sites that share a module's input or output are tapped in this order."""
+        layout, final = self.layout, self._norms[-1]
+        for number, path in enumerate(self._norms):
+            yield Place(("scale", number), path, "inside")
+        yield Place(("embeddings", 0), self._in_block(0), "input")
+        # Edges write queries and keys after their norms.
+        projections = [*layout.qk_norms, layout.qkv[2]] if layout.qk_norms else layout.qkv
+        within_block = [
+            ("stream", "", "input"),
+            *((f"qkv{number}", name, "output") for number, name in enumerate(projections)),
+            ("heads", layout.attention_out, "input"),
+            ("pattern", layout.attention, "pattern"),
+            ("attention", layout.attention_post_norm or layout.attention_out, "output"),
+            ("mlp_stream", layout.mlp_norm or "mlp", "input"),
+            ("mlp_input", "mlp", "input"),
+            ("neurons", layout.mlp_out, "input"),
+            ("mlp", layout.mlp_post_norm or "mlp", "output"),
+        ]
+        if layout.mlp_norm:
+            within_block.append(("mlp_normalized", layout.mlp_norm, "inside"))
+        for layer in range(self.shape.layers):
+            for kind, name, how in within_block:
+                yield Place((kind, layer), self._in_block(layer, name), how)
+        yield Place(("stream", self.shape.layers), final, "input")
+        yield Place(("final_stream", 0), final, "input")
+        yield Place(("final_normed", 0), final, "output")
+
+    def _in_running_order(self, places: list[Place]) -> list[Place]:
+        """nnsight takes sites in no other order, and it differs between families."""
+        events: list[tuple[str, bool]] = []  # a module, and whether it starts or else ends
+        with ExitStack() as hooks, torch.no_grad():
+            for path in {place.module for place in places}:
+                module = self.model.get_submodule(path)
+                on_start = lambda *_, path=path: events.append((path, True))  # noqa: E731
+                on_end = lambda *_, path=path: events.append((path, False))  # noqa: E731
+                hooks.enter_context(module.register_forward_pre_hook(on_start))
+                hooks.enter_context(module.register_forward_hook(on_end))
+            self.model(probe_tokens(self).to(self.device), logits_to_keep=1, use_cache=False)
+        turns = {event: turn for turn, event in enumerate(events)}
+
+        def turn(place: Place) -> tuple[int, bool]:
+            starts = place.how in ("input", "inside")
+            return turns[place.module, starts], place.how == "inside"
+
+        return sorted(places, key=turn)
 
     def _forward(self, tokens: Tensor, taps: dict[Site, Tap], last: int) -> Tensor:
+        steps: dict[tuple[str, str], dict[str, Tap]] = {}
+        for site, module, how in self._places:
+            if site in taps:
+                steps.setdefault((module, how), {})[site[0]] = taps[site]
+        edits_edges = ("qkv0", 0) in taps
+        with ungrouped_attention(self._blocks if edits_edges else [], self.layout, self.shape):
+            return self._trace(tokens, steps, last)
+
+    def _trace(
+        self, tokens: Tensor, steps: dict[tuple[str, str], dict[str, Tap]], last: int
+    ) -> Tensor:
         with self._traced.trace(tokens, logits_to_keep=last, use_cache=False):
-            for site, module, how in self._sites:
-                if site in taps:
-                    self._tap(module, how, taps[site])
+            for (module, how), by_kind in steps.items():
+                self._tap(module, how, by_kind)
             logits = nnsight.save(self._traced.output.logits)
         return logits
 
-    def _tap(self, module: Any, how: str, tap: Tap) -> None:
-        if how == "input":
-            module.input = tap(module.input)
-        elif how == "output":
-            module.output = tap(module.output)
-        elif how == "pattern":
-            tap(module.output[1])
+    def _tap(self, path: str, how: str, by_kind: dict[str, Tap]) -> None:
+        module = self._envoys[path]
+        if how == "pattern":
+            by_kind["pattern"](module.output[1])
+        elif how == "inside":
+            norm = LibraryNorm(self.model.get_submodule(path), self.layout)
+            stream = module.input
+            scale = by_kind.get("scale", unchanged)(norm.scale(stream))
+            normalized = by_kind.get("mlp_normalized", unchanged)(norm.centre(stream) / scale)
+            module.output = norm.affine(normalized).to(stream.dtype)
         else:
-            stream = module.input.float()
-            if self.layout.rms_norm:
-                epsilon, bias = module.variance_epsilon, 0.0
-            else:
-                epsilon, bias, stream = module.eps, module.bias, stream - stream.mean(-1, True)
-            scale = tap((stream.square().mean(-1, keepdim=True) + epsilon).sqrt())
-            module.output = (stream / scale * module.weight + bias).to(module.weight.dtype)
+            value = getattr(module, how)
+            for tap in by_kind.values():
+                value = tap(value)
+            setattr(module, how, value)
 
     def _direct_path(self) -> DirectPath:
         layout = self.layout
-        blocks = attrgetter(layout.blocks)(self._base)
-        outs = [attrgetter(layout.attention_out)(block).weight for block in blocks]
+        outs = [attrgetter(layout.attention_out)(block).weight for block in self._blocks]
         return DirectPath(
             [weight.T if layout.transposed else weight for weight in outs],
-            attrgetter(layout.final_norm)(self._base).weight,
+            LibraryNorm(self.model.get_submodule(self._norms[-1]), layout).gain,
             centred=not layout.rms_norm,
             unembedding=self.model.get_output_embeddings().weight,
         )
 
     def edge_taps(self, edit: Edit, scales: list[Tensor] | None) -> dict[Site, Tap]:
-        if (path := self.direct_path()) is None:
-            raise AuditError(
-                "this model's module outputs do not sum to its residual stream, so it has no edges."
-            )
-        blocks = attrgetter(self.layout.blocks)(self._base)
-        ungroup_attention(blocks, self.layout, self.shape)
-        return DenseEdges(blocks, self.layout, self.shape, path, edit, scales).taps()
+        return DenseEdges(self._blocks, self.layout, self.shape, edit, scales).taps()
+
+
+def _walk(envoy: Any, path: str) -> Any:
+    for name in path.split("."):
+        envoy = envoy[int(name)] if name.isdigit() else getattr(envoy, name)
+    return envoy

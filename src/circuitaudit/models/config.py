@@ -10,6 +10,7 @@ ENCODER_TYPES = (
 )  # fmt: skip
 # The ends of the names of classes whose weights predict no next token.
 OTHER_HEADS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForMultipleChoice")
+HEADLESS_LAYERS = ("linear_attention", "mamba", "conv", "recurrent")
 
 _LLAMA = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _QWEN = _LLAMA | {
@@ -92,6 +93,17 @@ def _refuse_other_models(config: dict[str, Any]) -> None:
         raise AuditError(
             f"this is not a causal language model (type {', '.join([kind, *classes])}). It "
             "predicts no next token: name a decoder-only model, such as openai-community/gpt2."
+        )
+    if kind == "openai-gpt" or text.get("do_layer_norm_before") is False:
+        raise AuditError(
+            f"this model (type {kind}) normalises its residual stream after each layer, so the "
+            "stream is no sum of what heads and MLPs add, and they cannot be audited."
+        )
+    layer_types = text.get("layer_types") or text.get("layers_block_type") or []
+    if headless := sorted(set(HEADLESS_LAYERS).intersection(map(str, layer_types))):
+        raise AuditError(
+            f"this model (type {kind}) has layers of type {headless[0]}, which have no attention "
+            "heads. Only models with attention in every layer can be audited."
         )
     if config.get("quantization_config"):
         raise AuditError(

@@ -23,9 +23,20 @@ class Layout:
     mlp_post_norm: str | None = None
     qk_norms: tuple[str, str] | None = None  # on queries and keys, before they are rotated
     qk_norms_by_head: bool = True  # or else over all heads together
+    qk_norms_heads_first: bool = False  # the library gives them [B, heads, T, head width]
     fused_gate: bool = False  # `mlp_in` is one projection, whose first half is the gate
     gain_offset: float = 0.0  # added to the stored gain of every norm
     scaled_embedding: bool = False  # by the square root of the width
+
+    @property
+    def attention(self) -> str:
+        return self.attention_out.split(".")[0]
+
+    @property
+    def norms(self) -> list[str]:
+        """All those of a block."""
+        attention = [self.attention_norm, *(self.qk_norms or ()), self.attention_post_norm]
+        return [name for name in (*attention, self.mlp_norm, self.mlp_post_norm) if name]
 
 
 LLAMA = Layout(
@@ -90,5 +101,5 @@ LAYOUTS = {
         POST_NORMED, attention_norm=None, mlp_norm=None, qk_norms=QK_NORMS, qk_norms_by_head=False
     ),
     "gemma2": GEMMA2,
-    "gemma3_text": replace(GEMMA2, qk_norms=QK_NORMS),
+    "gemma3_text": replace(GEMMA2, qk_norms=QK_NORMS, qk_norms_heads_first=True),
 }

@@ -11,6 +11,7 @@ from circuitaudit.digest import content_digest, digest
 from circuitaudit.errors import AuditError
 from circuitaudit.models import toy
 from circuitaudit.models.architecture import UnsupportedError, read_architecture
+from circuitaudit.models.families import LAYOUTS
 from circuitaudit.models.folder import WEIGHT_FORMATS, read_json, weight_files, weight_stamps
 from circuitaudit.models.hub import fetch_description
 from circuitaudit.models.shape import Shape, read_shape
@@ -47,9 +48,9 @@ class Model:
                 f"the incremental backend does not implement {self.unsupported}. Set "
                 "`engine: {backend: auto}`."
             )
-        if setting == "nnsight" and self.shape.model_type not in PLAIN_TYPES:
+        if setting == "nnsight" and self.shape.model_type not in LAYOUTS:
             raise AuditError(
-                f"the nnsight backend knows the model types {', '.join(PLAIN_TYPES)}, not "
+                f"the nnsight backend knows the model types {', '.join(LAYOUTS)}, not "
                 f"{self.shape.model_type}. Set `engine: {{backend: auto}}`."
             )
         automatic = "transformer_lens" if self.unsupported else "incremental"

@@ -1,0 +1,135 @@
+"""Each family of models gives the numbers of plain hooks, or is refused with the true reason."""
+
+import random
+import subprocess
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from circuitaudit.circuits.parts import Circuit, Node
+from circuitaudit.engine import intervention as plan
+from circuitaudit.engine import lens
+from circuitaudit.engine.load import load_backend
+from circuitaudit.errors import AuditError
+from circuitaudit.tasks.prompts import Prompt, Prompts
+from family_models import OPTIONS, OTHERS
+from plain_hooks import PlainEdgeHooks, PlainHooks
+
+NODES = Circuit.of([Node(0, 1), Node(0), Node(1, 2), Node(2, 3), Node(2)])
+PROMPTS = Prompts(
+    (
+        Prompt((3, 9, 1, 27, 14), (3, 8, 2, 27, 14), ((5,),), ((30,),), "x", None, {}),
+        Prompt(
+            (7, 4, 19, 33, 2, 11, 6), (12, 4, 20, 33, 2, 10, 6), ((8,),), ((21,),), "x", None, {}
+        ),
+    ),
+    "logit_diff",
+)
+FAST = ["nnsight"]
+plain_hooks = cache(PlainHooks)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_installed(monkeypatch):
+    """TransformerLens's own loader runs pip for a multimodal model."""
+    monkeypatch.setattr(subprocess, "check_call", lambda command: pytest.fail(f"ran {command}"))
+
+
+def differences(logits_of):
+    scores = [(logits_of(row), row.answer[0][0], row.foil[0][0]) for row in PROMPTS.rows]
+    return [float(logits[answer] - logits[foil]) for logits, answer, foil in scores]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *((family, name) for family in OPTIONS for name in [*FAST, "transformer_lens"]),
+        *((family, "transformer_lens") for family in OTHERS),
+    ],
+)
+def test_heads_and_mlps_agree_with_plain_hooks(model_of, backend_of, family, name):
+    plain, nodes = plain_hooks(model_of(family)), set(map(str, NODES.parts))
+    expected = [
+        differences(lambda row: plain.run(row.tokens)),
+        differences(lambda row: plain.ablate_nodes(row.tokens, None, nodes)),
+        differences(lambda row: plain.ablate_nodes(row.tokens, row.counterfactual, nodes)),
+    ]
+    runs = [plan.intact(), plan.knockout(NODES, "zero"), plan.knockout(NODES, "resample")]
+    found = tiny.runner(backend_of(family, name), PROMPTS).measure(runs)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert np.abs(np.diff(expected, axis=0)).max(1).min() > 0.002
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_edges_agree_with_plain_hooks(model_of, backend_of, family):
+    plain, edges = (
+        PlainEdgeHooks(model_of(family)),
+        tiny.all_edges(backend_of(family, "nnsight").shape),
+    )
+    for count in (25, len(edges) - 25):  # the incremental backend has a way for few and for most
+        circuit = Circuit.of(random.Random(count).sample(edges, count))
+        names = set(map(str, circuit.parts))
+        expected = differences(
+            lambda row, names=names: plain.ablate_edges(row.tokens, row.counterfactual, names)
+        )
+        for name in FAST:
+            runner = tiny.runner(backend_of(family, name), PROMPTS)
+            intact, found = runner.measure([plan.intact(), plan.knockout(circuit, "resample")])
+            np.testing.assert_allclose(found, expected, atol=1e-4)
+            assert np.abs(found - intact).max() > 0.002
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_frozen_norms_agree_between_libraries(backend_of, family):
+    frozen = [plan.knockout(NODES, "resample", frozen_norms=True)]
+    expected, found = (
+        tiny.runner(backend_of(family, name), PROMPTS).measure(frozen)
+        for name in ("nnsight", "transformer_lens")
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_model_whose_stream_is_no_sum_is_refused_on_loading(tmp_path):
+    folder = tiny.save_model(tmp_path, "bloom", apply_residual_connection_post_layernorm=True)
+    with pytest.raises(AuditError, match="normalises or scales the stream itself"):
+        load_backend("transformer_lens", folder)
+
+
+@pytest.mark.parametrize("family", ["bloom", "gemma2"])
+def test_a_hook_that_is_not_what_the_stream_gains_is_refused(model_of, monkeypatch, family):
+    monkeypatch.setitem(lens.HOOKS, "mlp", "blocks.{}.mlp.hook_out")
+    with pytest.raises(AuditError, match="not the sum"):
+        load_backend("transformer_lens", model_of(family))
+
+
+def test_a_hook_that_misses_the_heads_is_refused(model_of, monkeypatch):
+    monkeypatch.setitem(lens.HOOKS, "heads", "blocks.{}.attn.hook_q")
+    with pytest.raises(AuditError, match="more to the residual stream than its heads"):
+        load_backend("transformer_lens", model_of("gpt2"))
+
+
+SITES = ["stream", "attention", "middle", "neurons", "mlp_stream", "mlp_normalized", "mlp_input"]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize("kind", SITES)
+def test_both_libraries_read_and_write_the_same_sites(backend_of, family, kind):
+    tokens, site = torch.arange(10).view(2, 5), (kind, 1)
+    taps = {site: lambda value: value.roll(1, dims=1)}
+    expected, found = (
+        backend_of(family, name).forward(tokens, taps, [site, ("stream", 3)])
+        for name in ("nnsight", "transformer_lens")
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["nnsight", "transformer_lens"])
+def test_writing_the_middle_stream_changes_the_stream_itself(backend_of, name):
+    backend, tokens = backend_of("gemma2", name), torch.arange(10).view(2, 5)
+    keep = [("mlp_stream", 1), ("mlp", 1), ("stream", 2)]
+    _, seen = backend.forward(tokens, {("middle", 1): torch.ones_like}, keep)
+    torch.testing.assert_close(seen["mlp_stream", 1], torch.ones(2, 5, 32))
+    torch.testing.assert_close(seen["stream", 2], 1 + seen["mlp", 1])
