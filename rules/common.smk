@@ -24,13 +24,16 @@ rule _heavy_job:
     log:
         "results/logs/heavy_job.log",
     priority: audit.priority
+    group:
+        audit.group
     conda:
         "../envs/environment.yaml"
     threads: audit.threads
     resources:
-        mem_mb=audit.resource("mem_mb"),
-        runtime=audit.resource("runtime"),
-        gpu=audit.resource("gpu"),
+        mem_mb=audit.memory,
+        runtime=audit.minutes,
+        gpu=audit.gpus,
+        turns=audit.turns,
     params:
         label=audit.label,
         command=audit.command,

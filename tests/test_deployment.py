@@ -13,7 +13,6 @@ import yaml
 import audits
 from calibration import cases
 from circuitaudit.pipeline.registry import all_stages
-from circuitaudit.stages.measuring import ModelStage
 from circuitaudit.storage.tables import Tables
 from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, run
 
@@ -60,10 +59,9 @@ def test_slurm_gives_the_local_numbers_and_retries_a_cancelled_job(study, tmp_pa
     jobs = re.findall(r"^JOB (\w+) (\d+)M", output, re.MULTILINE)
     (cancelled,) = (int(memory) for state, memory in jobs if state == "CANCELLED")
     assert ("COMPLETED", str(2 * cancelled)) in jobs
-    submitted = [
-        job for job in audits.plan_of(study).jobs.values() if isinstance(job.stage, ModelStage)
-    ]
-    assert len(jobs) == len(submitted) + 2  # with `means` and the retry; table jobs stay local
+    assert len(jobs) == 2  # the model jobs share one allocation, and table jobs stay local
+    logs = [log.read_text() for log in tmp_path.glob("results/logs/**/*.log")]
+    assert sum(log.count("incremental on cpu") for log in logs) == 1
     assert_same_numbers(Tables.read(tmp_path / "results"), audits.audit(study, tmp_path / "local"))
 
 

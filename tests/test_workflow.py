@@ -3,12 +3,16 @@
 import json
 import re
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
+import yaml
 
 import audits
 from calibration import cases
 from circuitaudit.pipeline import code, job_log
+from circuitaudit.pipeline.allocations import allocations
 from circuitaudit.pipeline.order import priorities
 from circuitaudit.pipeline.plan import Plan
 from circuitaudit.pipeline.registry import all_stages
@@ -85,6 +89,24 @@ def test_the_first_claim_goes_first_and_one_shard_at_a_time(study):
     assert is_needed == sorted(is_needed, reverse=True) and not all(is_needed)
     shards = [job.stage.activations for job in measurements if job.key in needed]
     assert shards == sorted(shards, key=shards.index) and len(set(shards)) == 2
+
+
+def test_allocations_serve_the_same_claims_and_never_wait_for_themselves(study):
+    study = study.with_name("proposing.yaml")
+    claims = yaml.safe_load(study.with_name("study.yaml").read_text())["claims"]
+    claims["proposed"] = claims["first_by_name"] | {"circuit": {"propose": {"top": 2}}}
+    study.write_text(yaml.safe_dump({"claims": claims}))
+    plan = audits.plan_of(study)
+    shared, served = allocations(plan), plan.claims_served()
+    unit_of = {key: shared[key].name if key in shared else key for key in plan.jobs}
+    maker = {path: job.key for job in plan.jobs.values() for path in job.outputs.values()}
+    order, claims_in = TopologicalSorter(), defaultdict(set)
+    for key, job in plan.jobs.items():
+        order.add(unit_of[key], *{unit_of[maker[path]] for path in job.inputs} - {unit_of[key]})
+        claims_in[unit_of[key]].add(served[key])
+    order.prepare()  # raises on a cycle
+    assert all(len(claims) == 1 for claims in claims_in.values())
+    assert len(shared) > 5 * len(set(shared.values()))
 
 
 def test_comments_docstrings_and_layout_are_no_part_of_a_key(tmp_path, monkeypatch):

@@ -2,8 +2,7 @@
 
 from circuitaudit.pipeline.plan import Plan
 from circuitaudit.stages.measuring import Measurement
-from circuitaudit.stages.publish import Publish
-from circuitaudit.stages.stage import Job, files_in
+from circuitaudit.stages.stage import Job
 
 
 def priorities(plan: Plan) -> dict[str, int]:
@@ -12,19 +11,14 @@ def priorities(plan: Plan) -> dict[str, int]:
     The first claim finishes first. Within a claim, the jobs on one shard run one after another,
     since the worker keeps the intact run of one shard. Table jobs are short, and go before all.
     """
-    publish = plan.published["publish"].stage
-    assert isinstance(publish, Publish)
-    claim_of: dict[str, int] = {}
-    for number, name in enumerate(publish.order):
-        for job in plan.upstream(files_in(publish.claims[name])):
-            claim_of.setdefault(job.key, number)
+    claims_of = plan.claims_served()
     place = {path: n for n, job in enumerate(plan.jobs.values()) for path in job.outputs.values()}
 
     def rank(job: Job) -> tuple[bool, int, int]:
         beside = next(iter(job.outputs.values()))
         if isinstance(job.stage, Measurement):
             beside = job.stage.activations
-        return job.stage.worker != "tables", claim_of.get(job.key, 0), place[beside]
+        return job.stage.worker != "tables", min(claims_of[job.key], default=0), place[beside]
 
     ordered = sorted(plan.jobs.values(), key=rank)
     return {job.key: len(ordered) - number for number, job in enumerate(ordered)}

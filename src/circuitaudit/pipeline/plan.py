@@ -1,6 +1,7 @@
 """The plan: every job of a study. Workers and cluster jobs read it from a file."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -40,6 +41,24 @@ class Plan:
             if needed.intersection(job.outputs.values()):
                 needed.update(job.inputs)
                 yield job
+
+    def claims_served(self) -> dict[str, frozenset[int]]:
+        """By key, the places in the study of the claims that need a job."""
+        from circuitaudit.stages.publish import Publish
+        from circuitaudit.stages.stage import files_in
+
+        publish = self.published["publish"].stage
+        assert isinstance(publish, Publish)
+        needing = defaultdict[str, set[int]](set)  # by file
+        for place, name in enumerate(publish.order):
+            for path in files_in(publish.claims[name]):
+                needing[path].add(place)
+        served: dict[str, frozenset[int]] = {}
+        for key, job in reversed(self.jobs.items()):
+            served[key] = frozenset().union(*(needing[path] for path in job.outputs.values()))
+            for path in job.inputs:
+                needing[path] |= served[key]
+        return served
 
     def save(self, path: Path) -> None:
         sources: dict[str, Any] = {

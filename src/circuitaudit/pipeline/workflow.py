@@ -5,6 +5,7 @@ Snakemake's own triggers, which both miss changes and see ones that are none, ar
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,19 @@ from snakemake.io import ancient, directory
 from snakemake.ioflags import update
 
 from circuitaudit.pipeline import paths
+from circuitaudit.pipeline.allocations import (
+    MOST_JOBS,
+    SHARED_START_UP_MINUTES,
+    Allocation,
+    allocations,
+)
 from circuitaudit.pipeline.order import priorities
 from circuitaudit.pipeline.registry import all_stages, log_pattern, output_patterns
 from circuitaudit.pipeline.run_control import RunControl
 from circuitaudit.pipeline.survey import STALE
-from circuitaudit.stages.stage import Job, files_in
+from circuitaudit.stages.stage import files_in
+
+GROUPS = "small_jobs"
 
 
 class Audit:
@@ -24,6 +33,8 @@ class Audit:
         self._workflow = workflow
         self.run = RunControl(workflow, config)
         self.plan = self.run.plan
+        workflow.register_resource("turns", 1)
+        workflow.resource_scopes.update({"turns": "local"})  # one for each allocation
         self._published = self.plan.published
         self._priorities = priorities(self.plan)
         self._makers = {
@@ -73,30 +84,58 @@ class Audit:
     def label(self, wildcards: Any, output: Any) -> str:
         return self._makers[output[0]].label
 
-    def command(self, wildcards: Any, output: Any) -> list[str]:
+    def command(self, wildcards: Any, output: Any, threads: int) -> list[str]:
         assert self.run.workers
-        return self.run.workers.command(self._makers[output[0]], self._cores)
+        # A cluster job has only the cores that it asked for.
+        cores = self._cores if self._workflow.is_main_process else threads
+        return self.run.workers.command(self._makers[output[0]], cores)
 
     def priority(self, wildcards: Any) -> int:
         return self._priorities.get(wildcards.get("key"), 0)
 
+    def group(self, wildcards: Any) -> str | None:
+        allocation = self._allocation(wildcards)
+        if allocation is None:
+            return None
+        # Snakemake would put only jobs that read one another's files together.
+        self._workflow.parent_groupids[allocation.name] = GROUPS
+        settings = self._workflow.group_settings
+        settings.group_components = {GROUPS: MOST_JOBS, **settings.group_components}
+        return allocation.name
+
     def threads(self, wildcards: Any) -> int:
         job = self.plan.jobs[wildcards.key]
+        if allocation := self._allocation(wildcards):
+            return allocation.threads
         if job.stage.worker != "model" or not self._is_local:
             return job.resources["threads"]
         # The worker uses every core. Claiming one less lets a table job, or the next job, start.
         assert self.run.workers
         return max(1, (self._cores - 1) // self.run.workers.slots(job, self._cores))
 
-    def resource(self, name: str) -> Callable[..., int]:
-        """Memory and time double with each retry."""
-        growth = 1 if name == "gpu" else 2
+    def memory(self, wildcards: Any, attempt: int) -> int:
+        """It doubles with each retry, as the time does."""
+        return self.plan.jobs[wildcards.key].resources["mem_mb"] << (attempt - 1)
 
-        def amount(wildcards: Any, attempt: int) -> int:
-            job: Job = self.plan.jobs[wildcards.key]
-            return job.resources[name] * growth ** (attempt - 1)
+    def minutes(self, wildcards: Any, attempt: int) -> int:
+        minutes = self.plan.jobs[wildcards.key].resources["runtime"]
+        if self._allocation(wildcards):
+            minutes = max(2, minutes - SHARED_START_UP_MINUTES)
+        return minutes << (attempt - 1)
 
-        return amount
+    def gpus(self, wildcards: Any) -> int:
+        return self.plan.jobs[wildcards.key].resources["gpu"]
+
+    def turns(self, wildcards: Any) -> int:
+        """The jobs of an allocation take turns, or it would ask for the sum of their memory."""
+        return 1 if self._allocation(wildcards) else 0
+
+    def _allocation(self, wildcards: Any) -> Allocation | None:
+        return None if self._is_local else self._allocations.get(wildcards.key)
+
+    @cached_property
+    def _allocations(self) -> dict[str, Allocation]:
+        return allocations(self.plan)
 
     @property
     def _is_local(self) -> bool:
@@ -104,8 +143,6 @@ class Audit:
 
     @property
     def _cores(self) -> int:
-        """Those that this process may use for jobs of its own."""
+        """Those of the submitting host."""
         settings = self._workflow.resource_settings
-        if self._workflow.is_main_process and not self._is_local:
-            return int(settings.local_cores or 1)
-        return int(settings.cores or 1)
+        return int((settings.cores if self._is_local else settings.local_cores) or 1)
