@@ -13,6 +13,7 @@ import transformers
 
 from benchmarks.setup import builtin_prompts, cached_runner, gpt2, interleaved
 from circuitaudit.circuits import graph
+from circuitaudit.circuits.complement import ALL
 from circuitaudit.circuits.files import read_circuit
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import random_circuit
@@ -33,7 +34,7 @@ def main(files: list[str]) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2(), dtype=torch.float32)
     work = {
         "knockout": knockout(circuit, "resample"),
-        "isolation": isolation(circuit, "resample", "all"),
+        "isolation": isolation(circuit, "resample", ALL),
         "random knockout": knockout(random_circuit(circuit, shape, 0, 0, "any"), "resample"),
     }
     contenders = {name: partial(runner.measure, [run]) for name, run in work.items()}

@@ -10,6 +10,7 @@ import torch
 import tiny
 from calibration import cases
 from calibration.cases import CASES, IDLE_HEADS, ROUTES, STAGES, TRUE_CIRCUIT, TRUE_EDGES
+from circuitaudit.circuits.complement import HEADS
 from circuitaudit.circuits.notation import parse_parts
 from circuitaudit.circuits.random import random_circuit
 from circuitaudit.engine.intervention import empty, intact, isolation, knockout
@@ -120,7 +121,7 @@ def test_the_true_circuit_does_all_the_work(model, circuit, method, bench_of):
     for template in ("near", "far"):
         assert bench.necessity(circuit, method, template) == near(1)
         assert bench.sufficiency(circuit, method, template) == near(1)
-    assert bench.kept(empty(parse_parts(circuit), method, "heads")) == near(0)
+    assert bench.kept(empty(parse_parts(circuit), method, HEADS)) == near(0)
     assert bench.random_necessity(circuit, method) == near(0, 0.005)
     assert bench_of(model, "told").necessity(circuit, method) == near(0, 0.005)
 
@@ -153,7 +154,7 @@ def test_the_hint_bypasses_part_of_the_circuit(claimed):
     assert bench.necessity(circuit) == near(1 / 1.6)
     assert bench.random_necessity(circuit) == near(0, 0.005)
     assert bench.sufficiency(circuit) == near(1)
-    assert bench.kept(empty(parse_parts(circuit), "mean", "heads")) == near(0.6 / 1.6)
+    assert bench.kept(empty(parse_parts(circuit), "mean", HEADS)) == near(0.6 / 1.6)
 
 
 def test_the_work_shifts_on_one_template_and_in_one_seed(claimed, bench_of):

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import tiny
 from circuitaudit.circuits import graph
+from circuitaudit.circuits.complement import ALL
 from circuitaudit.circuits.parts import Circuit, Edge, Node
 from circuitaudit.engine import cache
 from circuitaudit.engine import intervention as plan
@@ -39,7 +40,7 @@ def test_an_empty_knockout_and_isolating_everything_change_nothing(backend_of, r
     everything = Circuit.of(graph.all_nodes(runner.backend.shape))
     assert_same(runner, plan.knockout(Circuit(), method), plan.intact())
     assert_same(runner, plan.knockout(Circuit(), method, frozen_norms=True), plan.intact())
-    assert_same(runner, plan.isolation(everything, method, "all"), plan.intact())
+    assert_same(runner, plan.isolation(everything, method, ALL), plan.intact())
     assert (
         np.abs(
             np.subtract(*runner.measure([plan.knockout(everything, method), plan.intact()]))
@@ -193,7 +194,7 @@ def test_direct_effects_account_for_the_whole_change_under_frozen_norms(backend_
 def test_keeping_every_edge_gives_the_intact_model(backend_of, family, rng, method):
     runner = tiny.runner(backend_of(family), tiny.random_prompts(rng))
     everything = Circuit.of(tiny.all_edges(runner.backend.shape))
-    assert_same(runner, plan.isolation(everything, method, "all"), plan.intact())
+    assert_same(runner, plan.isolation(everything, method, ALL), plan.intact())
     assert_same(runner, plan.knockout(everything, "resample"), plan.intact("counterfactual"))
 
 

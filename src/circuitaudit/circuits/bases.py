@@ -1,7 +1,8 @@
 """The bases whose units are neurons, features and directions, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from circuitaudit.circuits.sites import Site
 from circuitaudit.models.shape import Shape
@@ -16,7 +17,14 @@ class Basis:
     kind: Literal["neurons", "features", "direction"]
     sites: tuple[Site, ...]  # only a direction can have several
     size: int
+    layer: int | None  # as its hook counts it; None for a direction that is everywhere
     reads: Site | None = None  # a transcoder's input
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Basis":
+        sites = tuple(Site(*site) for site in stored["sites"])
+        reads = Site(*stored["reads"]) if stored["reads"] else None
+        return cls(stored["name"], stored["kind"], sites, stored["size"], stored["layer"], reads)
 
     @property
     def site(self) -> Site:
@@ -28,7 +36,7 @@ class Basis:
 
 
 def neurons_of(layer: int, shape: Shape) -> Basis:
-    return Basis(f"m{layer}", "neurons", (Site("neurons", layer),), shape.mlp_width)
+    return Basis(f"m{layer}", "neurons", (Site("neurons", layer),), shape.mlp_width, layer)
 
 
 @dataclass(frozen=True)

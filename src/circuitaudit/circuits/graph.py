@@ -67,7 +67,7 @@ def edge_matrix(edges: Iterable[Edge], shape: Shape) -> NDArray[np.bool_]:
 
 def prune(edges: Iterable[Edge]) -> list[Edge]:
     """Keep the edges that lie on a path from the input to the logits."""
-    ordered = sorted(edges, key=lambda edge: edge.source.order if edge.source else (-1, False, 0))
+    ordered = sorted(edges, key=lambda edge: edge.source.order if edge.source else ())
     fed: set[Node | None] = {None}
     for edge in ordered:
         if edge.source in fed:
@@ -83,7 +83,14 @@ def check_fits(circuit: Circuit, shape: Shape) -> None:
     """Refuse the nodes and edges that the model lacks."""
     problems = Problems()
     for node in circuit.touched:
-        if node.layer >= shape.layers or (node.head or 0) >= shape.heads:
+        if node.kind == "neuron":
+            if node.layer >= shape.layers or (node.unit or 0) >= shape.mlp_width:
+                problems.add(
+                    str(node.everywhere),
+                    f"the model has no such neuron. Its layers are 0 to {shape.layers - 1} and "
+                    f"each MLP's neurons 0 to {shape.mlp_width - 1}.",
+                )
+        elif node.layer >= shape.layers or (node.head or 0) >= shape.heads:
             problems.add(
                 str(node.everywhere),
                 f"the model has no such node. Its layers are 0 to {shape.layers - 1} and its "

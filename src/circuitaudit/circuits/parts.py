@@ -2,43 +2,121 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
 
-Complement = Literal["heads", "all"]
+from circuitaudit.circuits.bases import Basis
+from circuitaudit.circuits.complement import Complement
+
 PORTS = ("q", "k", "v")
+KINDS = ("head", "mlp", "neuron", "feature", "error", "direction")
+NO_LAYER = -1
+
+_NUMBERED = re.compile(r"a([0-9]+)\.h([0-9]+)|m([0-9]+)(?:\.n([0-9]+))?")
+_OF_DICTIONARY = re.compile(r"(.+)\.(?:f([0-9]+)|error)")
 
 
 @dataclass(frozen=True)
 class Node:
-    """A head, or an MLP where `head` is None. With no positions, it is at all of them."""
+    """Some units of a basis. With no positions, it is at all of them.
+
+    Without a `kind` it is a head, or an MLP where `unit` is None. Features, errors and directions
+    name a `basis`, which has their site and layer.
+    """
 
     layer: int
-    head: int | None = None
+    unit: int | None = None
     positions: tuple[str, ...] = ()
+    kind: str = ""
+    basis: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.kind:
+            object.__setattr__(self, "kind", "mlp" if self.unit is None else "head")
+
+    @classmethod
+    def neuron(cls, layer: int, unit: int) -> "Node":
+        return cls(layer, unit, kind="neuron")
+
+    @classmethod
+    def feature(cls, dictionary: str, unit: int) -> "Node":
+        return cls(NO_LAYER, unit, kind="feature", basis=dictionary)
+
+    @classmethod
+    def error(cls, dictionary: str) -> "Node":
+        return cls(NO_LAYER, kind="error", basis=dictionary)
+
+    @classmethod
+    def direction(cls, name: str) -> "Node":
+        return cls(NO_LAYER, kind="direction", basis=name)
+
+    @property
+    def head(self) -> int | None:
+        return self.unit if self.is_head else None
+
+    @property
+    def is_head(self) -> bool:
+        return self.kind == "head"
 
     @property
     def is_mlp(self) -> bool:
-        return self.head is None
+        return self.kind == "mlp"
+
+    @property
+    def is_module(self) -> bool:
+        """Whether it is a head or an MLP, which are the only nodes that edges join."""
+        return self.is_head or self.is_mlp
+
+    @property
+    def basis_name(self) -> str:
+        """Empty for a head or an MLP."""
+        return f"m{self.layer}" if self.kind == "neuron" else self.basis
+
+    def at(self, positions: Iterable[str]) -> "Node":
+        return Node(self.layer, self.unit, tuple(positions), self.kind, self.basis)
 
     @property
     def everywhere(self) -> "Node":
-        return Node(self.layer, self.head)
+        return self.at(()) if self.positions else self
 
     @property
-    def order(self) -> tuple[int, bool, int]:
-        return self.layer, self.is_mlp, self.head or 0
+    def order(self) -> tuple[str, int, int, int]:
+        return self.basis, self.layer, KINDS.index(self.kind), self.unit or 0
 
     def __str__(self) -> str:
-        name = f"m{self.layer}" if self.is_mlp else f"a{self.layer}.h{self.head}"
+        match self.kind:
+            case "head":
+                name = f"a{self.layer}.h{self.unit}"
+            case "mlp":
+                name = f"m{self.layer}"
+            case "neuron":
+                name = f"m{self.layer}.n{self.unit}"
+            case "feature":
+                name = f"{self.basis}.f{self.unit}"
+            case "error":
+                name = f"{self.basis}.error"
+            case _:
+                name = self.basis
         return f"{name}@{'+'.join(self.positions)}" if self.positions else name
 
     @classmethod
     def named(cls, name: str) -> "Node":
         """The inverse of `str`. Users' spellings go through `notation`."""
         unit, _, positions = name.partition("@")
-        layer, *head = map(int, re.findall(r"\d+", unit))
-        return cls(layer, head[0] if head else None, tuple(filter(None, positions.split("+"))))
+        node = cls._named_unit(unit)
+        return node.at(positions.split("+")) if positions else node
+
+    @classmethod
+    def _named_unit(cls, name: str) -> "Node":
+        if numbered := _NUMBERED.fullmatch(name):
+            head_layer, head, layer, neuron = numbered.groups()
+            if head:
+                return cls(int(head_layer), int(head))
+            return cls.neuron(int(layer), int(neuron)) if neuron else cls(int(layer))
+        if of_dictionary := _OF_DICTIONARY.fullmatch(name):
+            dictionary, feature = of_dictionary.groups()
+            return cls.feature(dictionary, int(feature)) if feature else cls.error(dictionary)
+        return cls.direction(name)
 
 
 @dataclass(frozen=True)
@@ -48,6 +126,8 @@ class Edge:
     source: Node | None
     target: Node | None
     port: str = ""  # q, k or v where the target is a head
+
+    kind: ClassVar[str] = "edge"
 
     def __str__(self) -> str:
         port = f"<{self.port}>" if self.port else ""
@@ -81,6 +161,8 @@ class Circuit:
     is_edges: bool = False
     roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # role to part names
     scores: Mapping[str, float] = field(default_factory=dict)  # by name, of unselected parts too
+    bases: Mapping[str, Basis] = field(default_factory=dict)  # by name, of scored parts too
+    intact_below: int = 0  # its complement leaves out the layers under this one
 
     @classmethod
     def of(cls, parts: Iterable[Part], *, is_edges: bool = False, **extras: Any) -> "Circuit":
@@ -95,7 +177,7 @@ class Circuit:
         if edges and positions:
             raise ValueError("a circuit holds nodes or edges, not both")
         nodes = [
-            replace(node, positions=tuple(sorted(set().union(*lists))) if all(lists) else ())
+            node.at(sorted(set().union(*lists))) if all(lists) else node
             for node, lists in positions.items()
         ]
         nodes.sort(key=lambda node: node.order)
@@ -106,10 +188,23 @@ class Circuit:
         return self.edges if self.is_edges else self.nodes
 
     @property
+    def noun(self) -> str:
+        return "edge" if self.is_edges else "node"
+
+    @property
+    def kinds(self) -> set[str]:
+        return {part.kind for part in self.parts}
+
+    @property
     def touched(self) -> tuple[Node, ...]:
         """Its nodes, or the nodes at the ends of its edges."""
         ends = [end for edge in self.edges for end in (edge.source, edge.target) if end]
         return Circuit.of([*self.nodes, *ends]).nodes
+
+    @property
+    def heads(self) -> tuple[Node, ...]:
+        """The heads that it touches."""
+        return tuple(node for node in self.touched if node.is_head)
 
     @property
     def positions(self) -> set[str]:
@@ -117,21 +212,45 @@ class Circuit:
 
     @property
     def everywhere(self) -> "Circuit":
-        return self if self.is_edges else Circuit.of(node.everywhere for node in self.nodes)
+        return self if self.is_edges else self.with_parts(node.everywhere for node in self.nodes)
 
     @property
     def names_an_mlp(self) -> bool:
         return any(node.is_mlp for node in self.nodes)
 
+    @property
+    def is_of_modules(self) -> bool:
+        """Whether it has only heads, MLPs or edges: no neuron, feature, error or direction."""
+        return all(node.is_module for node in self.nodes)
+
+    @property
+    def is_of_directions(self) -> bool:
+        return self.kinds == {"direction"}
+
+    @property
+    def named_bases(self) -> list[Basis]:
+        """The dictionaries and directions of its own parts."""
+        return [self.bases[name] for name in sorted({node.basis for node in self.nodes} - {""})]
+
+    @property
+    def runs_alone(self) -> bool:
+        """False for directions alone, if one is everywhere: its complement is the whole model."""
+        is_everywhere = any(basis.is_everywhere for basis in self.named_bases)
+        return not (is_everywhere and self.is_of_directions)
+
+    def layer_of(self, node: Node) -> int | None:
+        """None for a direction that is everywhere."""
+        return self.bases[node.basis].layer if node.basis else node.layer
+
     def complement(self, setting: str) -> Complement:
         """What `complement: auto`, `heads` or `all` means for this circuit."""
-        if self.is_edges or setting == "all":
-            return "all"
-        return "all" if setting == "auto" and self.names_an_mlp else "heads"
+        return Complement.of(self, setting)
 
     def with_parts(self, parts: Iterable[Part]) -> "Circuit":
-        """Another circuit of the same kind, which may be empty."""
-        return Circuit.of(parts, is_edges=self.is_edges)
+        """Another circuit of the same kind and in the same bases, which may be empty."""
+        return Circuit.of(
+            parts, is_edges=self.is_edges, bases=self.bases, intact_below=self.intact_below
+        )
 
     def without(self, parts: Iterable[Part]) -> "Circuit":
         return self.with_parts(set(self.parts) - set(parts))
@@ -142,6 +261,8 @@ class Circuit:
             "is_edges": self.is_edges,
             "roles": {role: list(names) for role, names in self.roles.items()},
             "scores": dict(self.scores),
+            "bases": [asdict(self.bases[name]) for name in sorted(self.bases)],
+            "intact_below": self.intact_below,
         }
 
     @classmethod
@@ -151,4 +272,6 @@ class Circuit:
             is_edges=stored["is_edges"],
             roles={role: tuple(names) for role, names in stored["roles"].items()},
             scores=stored["scores"],
+            bases={basis["name"]: Basis.from_json(basis) for basis in stored.get("bases", [])},
+            intact_below=stored.get("intact_below", 0),
         )

@@ -1,64 +1,114 @@
 """Random circuits that match a claim's. Draw i depends only on the seed and i."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 
 from circuitaudit.circuits import graph
 from circuitaudit.circuits.parts import Circuit, Edge, Node
+from circuitaudit.circuits.pushes import Pushes, units_of
+from circuitaudit.circuits.sites import Site
 from circuitaudit.models.shape import Shape
 
+MODULES = ("head", "mlp")
 
-def random_circuit(circuit: Circuit, shape: Shape, seed: int, draw: int, match: str) -> Circuit:
+
+def random_circuit(
+    circuit: Circuit, shape: Shape, seed: int, draw: int, match: str, pushes: Pushes | None = None
+) -> Circuit:
+    """Neurons and features need `pushes`. A drawn direction is only named here."""
     rng = np.random.default_rng([seed, draw])
     if circuit.is_edges:
         return _random_edges(circuit, shape, rng)
-    drawn: list[Node] = []
-    for is_mlp in (False, True):
-        own = [node for node in circuit.nodes if node.is_mlp == is_mlp]
-        pool = _outside(circuit, shape, is_mlp)
-        if len(pool) < len(own):
-            pool += [node.everywhere for node in own]
-        drawn += _assign(own, _shuffled(pool, rng), by_layer=match == "layer").values()
-    return Circuit.of(drawn)
+    drawn = [node for node in circuit.nodes if node.kind == "error"]
+    for kind in MODULES:
+        claimed = [node for node in circuit.nodes if node.kind == kind]
+        pool = _outside(circuit, shape, kind)
+        if len(pool) < len(claimed):
+            pool += [node.everywhere for node in claimed]
+        drawn += _assign(claimed, _shuffled(pool, rng), by_layer=match == "layer").values()
+    if units_of(circuit):
+        if pushes is None:
+            raise ValueError("neurons and features are drawn by their pushes")
+        drawn += pushes.draw(rng)
+    names = {name: drawn_name(name, draw) for name in directions_of(circuit)}
+    return with_directions(circuit.with_parts([*drawn, *_directions(circuit)]), names)
+
+
+def drawn_name(direction: str, draw: int) -> str:
+    return f"{direction}~random{draw}"
+
+
+def directions_of(circuit: Circuit) -> list[str]:
+    return [node.basis for node in _directions(circuit)]
+
+
+def with_directions(circuit: Circuit, names: dict[str, str]) -> Circuit:
+    """The circuit with other directions, at the same sites, in the place of some of its own."""
+    if not names:
+        return circuit
+    nodes = [replace(node, basis=names.get(node.basis, node.basis)) for node in circuit.nodes]
+    bases = [replace(basis, name=names.get(name, name)) for name, basis in circuit.bases.items()]
+    return replace(circuit.with_parts(nodes), bases={basis.name: basis for basis in bases})
 
 
 def draws_overlap(circuit: Circuit, shape: Shape) -> bool:
     """Whether the model has too few other parts to draw from."""
     if circuit.is_edges:
         return 2 * len(circuit.edges) > int(graph.existing_edges(shape).sum())
-    return any(
-        len(_outside(circuit, shape, is_mlp)) < sum(n.is_mlp == is_mlp for n in circuit.nodes)
-        for is_mlp in (False, True)
-    )
+    kinds = Counter(node.kind for node in circuit.nodes)
+    if any(len(_outside(circuit, shape, kind)) < kinds[kind] for kind in MODULES):
+        return True
+    sizes = {name: basis.size for name, basis in circuit.bases.items()}
+    units = Counter(node.basis_name for node in units_of(circuit))
+    return any(2 * count > sizes.get(name, shape.mlp_width) for name, count in units.items())
 
 
 def can_draw(circuit: Circuit, shape: Shape) -> bool:
-    """A random edge circuit may share no edge with the claim; a node circuit may overlap."""
-    return not (circuit.is_edges and draws_overlap(circuit, shape))
+    """A random circuit of edges or directions shares nothing with the claim; others may."""
+    if circuit.is_edges:
+        return not draws_overlap(circuit, shape)
+    directions = [circuit.bases[name] for name in directions_of(circuit)]
+    return all(2 * basis.size <= basis.site.width(shape) for basis in directions)
 
 
-def _outside(circuit: Circuit, shape: Shape, is_mlp: bool) -> list[Node]:
+def _directions(circuit: Circuit) -> list[Node]:
+    return [node for node in circuit.nodes if node.kind == "direction"]
+
+
+def _outside(circuit: Circuit, shape: Shape, kind: str) -> list[Node]:
+    """Without the modules that hold the circuit's neurons, features or directions."""
     named = {node.everywhere for node in circuit.touched}
-    return [node for node in graph.all_nodes(shape) if node.is_mlp == is_mlp and node not in named]
+    sites = {site for basis in circuit.named_bases for site in basis.sites}
+    sites |= {Site("neurons", node.layer) for node in named if node.kind == "neuron"}
+    holding = ("heads",) if kind == "head" else ("neurons", "mlp")
+    occupied = {site.layer for site in sites if site.kind in holding}
+    return [
+        node
+        for node in graph.all_nodes(shape)
+        if node.kind == kind and node not in named and node.layer not in occupied
+    ]
 
 
 def _shuffled(nodes: list[Node], rng: np.random.Generator) -> list[Node]:
     return [nodes[index] for index in rng.permutation(len(nodes))]
 
 
-def _assign(own: list[Node], pool: list[Node], by_layer: bool) -> dict[Node, Node]:
+def _assign(claimed: list[Node], pool: list[Node], by_layer: bool) -> dict[Node, Node]:
     """Gives each node the first free one of the pool, from its own layer if asked and possible."""
     chosen: dict[Node, Node] = {}
-    for node in own if by_layer else []:
+    for node in claimed if by_layer else []:
         if same_layer := next((other for other in pool if other.layer == node.layer), None):
             chosen[node] = same_layer
             pool.remove(same_layer)
-    chosen |= zip([node for node in own if node not in chosen], pool, strict=False)
-    return {node: Node(new.layer, new.head, node.positions) for node, new in chosen.items()}
+    chosen |= zip([node for node in claimed if node not in chosen], pool, strict=False)
+    return {node: new.at(node.positions) for node, new in chosen.items()}
 
 
 def _random_edges(circuit: Circuit, shape: Shape, rng: np.random.Generator) -> Circuit:
-    heads = _shuffled([node for node in circuit.touched if not node.is_mlp], rng)
-    pool = _shuffled(_outside(circuit, shape, is_mlp=False), rng) + _shuffled(heads, rng)
+    heads = _shuffled(list(circuit.heads), rng)
+    pool = _shuffled(_outside(circuit, shape, "head"), rng) + _shuffled(heads, rng)
     edges = set(relabelled(circuit, _assign(heads, pool, by_layer=True)).edges)
     kept = edges - set(circuit.edges)
     free = graph.existing_edges(shape) & ~graph.edge_matrix([*circuit.edges, *kept], shape)

@@ -3,12 +3,14 @@
 import numpy as np
 
 from circuitaudit.circuits import graph
-from circuitaudit.circuits.parts import PORTS, Circuit, Complement, Edge, Node, Part, part_named
+from circuitaudit.circuits.complement import Complement
+from circuitaudit.circuits.parts import PORTS, Circuit, Edge, Node, Part, part_named
 from circuitaudit.models.shape import Shape
 
 RANDOM_SUBSETS = 20
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 PATH_TRIES = 100
+SAMPLED_UNITS = 100
 
 
 def role_parts(circuit: Circuit) -> dict[str, list[Part]]:
@@ -39,15 +41,28 @@ def inflated(
             if new := [edge for edge in _random_path(shape, rng) if edge not in circuit.edges]:
                 return circuit.with_parts([*circuit.edges, *new]), new[rng.integers(len(new))]
         return None
-    named = set(circuit.everywhere.nodes)
-    # An MLP that the complement leaves live would add nothing.
-    outside = [node for node in graph.all_nodes(shape) if complement == "all" or not node.is_mlp]
-    outside = [node for node in outside if node not in named]
-    if not outside or not circuit.nodes:
+    if not circuit.nodes:
         return None
-    node, like = outside[rng.integers(len(outside))], circuit.nodes[rng.integers(len(named))]
-    added = Node(node.layer, node.head, like.positions)
+    named = set(circuit.everywhere.nodes)
+    outside = [node for node in _ablated_nodes(complement, shape, rng) if node not in named]
+    if not outside:
+        return None
+    node = outside[rng.integers(len(outside))]
+    added = node.at(circuit.nodes[rng.integers(len(named))].positions)
     return circuit.with_parts([*circuit.nodes, added]), added
+
+
+def _ablated_nodes(complement: Complement, shape: Shape, rng: np.random.Generator) -> list[Node]:
+    """Adding any other would change nothing. Of each basis's many units, it lists a sample."""
+    layers = {"head": complement.head_layers(shape), "mlp": complement.mlp_layers(shape)}
+    nodes = [node for node in graph.all_nodes(shape) if node.layer in layers[node.kind]]
+    for basis in complement.unit_bases(shape):
+        units = rng.integers(basis.size, size=SAMPLED_UNITS).tolist()
+        if basis.kind == "neurons":
+            nodes += [Node.neuron(basis.site.layer, unit) for unit in units]
+        elif basis.kind == "features":
+            nodes += [Node.feature(basis.name, unit) for unit in units]
+    return nodes
 
 
 def _random_path(shape: Shape, rng: np.random.Generator) -> list[Edge]:

@@ -63,8 +63,8 @@ class Batch:
             others = graph.existing_edges(shape) & bool(intervention.complement)
             edges = np.where(listed, intervention.edits_circuit, others)
         elif intervention.complement:
-            heads[:] = self.valid[..., None]
-            mlps[:] = self.valid & (intervention.complement == "all")
+            heads[intervention.complement.head_layers(shape)] = self.valid[..., None]
+            mlps[intervention.complement.mlp_layers(shape)] = self.valid
         for nodes, edited in (
             (circuit.nodes, intervention.edits_circuit),
             (intervention.also, True),

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from circuitaudit.circuits.parts import Circuit, Complement, Node
+from circuitaudit.circuits.complement import Complement
+from circuitaudit.circuits.parts import Circuit, Node
 
 Side = Literal["prompt", "counterfactual"]
 CLEAN = "clean"  # as `values`: the prompt's own activations

@@ -82,7 +82,9 @@ class ClaimPlan:
         """Settled here, so that a replica's circuit is isolated as the claim's is."""
         setting = self.spec.complement or "auto"
         given = self.subject.circuit
-        return given.complement(setting) if isinstance(given, Circuit) else setting
+        if isinstance(given, Circuit) and given.is_of_modules:
+            return given.complement(setting).name
+        return setting
 
     @property
     def size(self) -> int:

@@ -26,6 +26,6 @@ def ablations(circuit: Circuit, method: str, setting: str) -> dict[str, Interven
         "empty": empty(circuit, method, complement),
     }
     if circuit.names_an_mlp:
-        other = circuit.complement("heads" if complement == "all" else "all")
-        planned[f"isolation:{other}"] = isolation(circuit, method, other)
+        other = "heads" if complement.mlps else "all"
+        planned[f"isolation:{other}"] = isolation(circuit, method, circuit.complement(other))
     return planned

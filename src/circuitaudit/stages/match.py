@@ -27,7 +27,7 @@ class Match(ModelStage):
 
     def run(self, job: Job) -> None:
         circuit = stored_circuit(self.circuit)
-        heads = [node for node in circuit.touched if not node.is_mlp]
+        heads = list(circuit.heads)
         # An edge's ends keep their layers, or the edge might run backwards.
         window = 0 if circuit.is_edges else self.window
         pairs = assign(heads, self._similarities(heads), window) if heads else {}

@@ -83,7 +83,7 @@ class Scorecard(Stage):
             "heads": shape.heads,
             "circuit": " ".join(map(str, circuit.parts)),
             "is_edges": circuit.is_edges,
-            "complement": complement,
+            "complement": complement.name,
             "live_share": share,
             "methods": " ".join(setup.methods),
             "verified_within": differences.max(),
