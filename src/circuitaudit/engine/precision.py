@@ -50,6 +50,9 @@ def computing_in(model: Any, dtype: torch.dtype) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(put_back)
         for module in model.modules():
+            if getattr(module, "reorder_and_upcast_attn", False):  # GPT-2's, to float32 exactly
+                module.reorder_and_upcast_attn = False
+                stack.callback(setattr, module, "reorder_and_upcast_attn", True)
             if isinstance(module, nn.Embedding):
                 stack.enter_context(module.register_forward_hook(lambda _, __, y: y.to(dtype)))
             elif module is not model.get_output_embeddings() and not any(module.children()):

@@ -1,7 +1,7 @@
 """The nnsight backend."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
 from circuitaudit.engine.dense_edges import DenseEdges, ungrouped_attention
 from circuitaudit.engine.hooked import HookedBackend, unchanged
 from circuitaudit.engine.library_norm import LibraryNorm
-from circuitaudit.engine.precision import unembed_in_slices
+from circuitaudit.engine.precision import computing_in, unembed_in_slices
 from circuitaudit.engine.sum_check import check_sites, probe_tokens
 from circuitaudit.models.families import LAYOUTS
 from circuitaudit.models.shape import Shape
@@ -29,6 +29,7 @@ class NnsightBackend(HookedBackend):
     def __init__(self, model: Any, shape: Shape) -> None:
         self.model, self.shape = model, shape
         self.device, self.dtype = str(model.device), model.dtype
+        self._precision = self.dtype
         self.layout = LAYOUTS[shape.model_type]
         self._base = self.layout.base
         if hasattr(model.get_submodule(self._base), "language_model"):
@@ -41,6 +42,15 @@ class NnsightBackend(HookedBackend):
         self._traced = nnsight.NNsight(model)
         self._envoys = {place.module: _walk(self._traced, place.module) for place in self._places}
         check_sites(self)
+
+    @contextmanager
+    def computing_in(self, precision: str) -> Iterator[None]:
+        """For a precision at least that of its weights."""
+        self._precision = getattr(torch, precision)
+        try:
+            yield
+        finally:
+            self._precision = self.dtype
 
     def _in_block(self, layer: int, name: str = "") -> str:
         return f"{self._base}.{self.layout.blocks}.{layer}.{name}".rstrip(".")
@@ -102,8 +112,11 @@ class NnsightBackend(HookedBackend):
         for site, module, how in self._places:
             if site in taps:
                 steps.setdefault((module, how), {})[site[0]] = taps[site]
-        edits_edges = ("qkv0", 0) in taps
-        with ungrouped_attention(self._blocks if edits_edges else [], self.layout, self.shape):
+        with ExitStack() as stack:
+            if ("qkv0", 0) in taps:
+                stack.enter_context(ungrouped_attention(self._blocks, self.layout, self.shape))
+            if self._precision != self.dtype:
+                stack.enter_context(computing_in(self.model, self._precision))
             return self._trace(tokens, steps, last)
 
     def _trace(

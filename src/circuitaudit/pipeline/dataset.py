@@ -50,8 +50,8 @@ class Dataset:
         ]
         self._means: dict[str, str] = {}
 
-    def setup(self, backend: str | None = None, dtype: str | None = None) -> ModelSetup:
-        """By default with the claim's backend and the study's dtype."""
+    def setup(self, backend: str | None = None) -> ModelSetup:
+        """By default with the claim's backend."""
         engine = self.study.engine
         backend = backend or self.backend
         libraries = () if backend == "incremental" else ("transformers", backend)
@@ -60,7 +60,7 @@ class Dataset:
             identity=self.model.identity,
             source=source,
             backend=backend,
-            dtype=dtype or engine.dtype,
+            dtype=engine.dtype,
             versions=versions_of("torch", *libraries),
             folder=folder,
             stamps=self.model.stamps,
@@ -96,7 +96,7 @@ class Dataset:
         passes = stage.passes()
         if isinstance(stage, Measurement) and stage.method == "resample_shuffled":
             passes = (passes + 1) * DONORS
-        engine = self.study.engine.model_copy(update={"dtype": stage.model.dtype})
+        engine = self.study.engine
         needs = resources.model_job(self.model.shape, engine, stage.model.backend, tokens, passes)
         if isinstance(stage, Activations):
             needs["cache"] = tokens * resources.cache_bytes_per_token(

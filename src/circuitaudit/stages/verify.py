@@ -1,22 +1,26 @@
-"""Repeats a sample of a claim's stored runs through nnsight, on activations of its own."""
+"""Repeats a sample of a claim's stored runs through nnsight, on activations of its own.
 
-from collections.abc import Iterator
+The library holds the weights in the study's dtype, and computes in float32. Where that disagrees,
+it computes in float64 as well, since some models' float32 runs differ by rounding alone.
+"""
+
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from circuitaudit.analysis.scores import has_diverged
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import can_draw
 from circuitaudit.engine.intervention import Intervention, knockout, restoration
 from circuitaudit.errors import AuditError
-from circuitaudit.methods import DONORS
 from circuitaudit.models.shape import Shape
 from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.activations import BASELINES
+from circuitaudit.stages.agreement import FROZEN, TOLERANCES, Repeated, compare, disagreements
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.cross_entropy import TokenLosses, token_losses
 from circuitaudit.stages.measuring import ModelStage, Values, scores_of, stored_prompts
@@ -28,12 +32,11 @@ from circuitaudit.storage.parquet import read_cached
 
 if TYPE_CHECKING:
     from circuitaudit.engine.runner import Runner
+    from circuitaudit.engine.tracing import NnsightBackend
     from circuitaudit.pipeline.claim_plan import ClaimPlan
 
 SAMPLE_ROWS = 4
-# As a share of the values' size, or of 1 if they are smaller. The library always runs in float32.
-TOLERANCES = {"float32": 2e-3, "bfloat16": 0.25}
-Comparison = tuple[str, Values, Values]  # a run's name, its stored values, the library's
+LOSSES = ("ce_full", "ce_ablated")
 
 
 class Verify(ModelStage):
@@ -44,7 +47,6 @@ class Verify(ModelStage):
     scores: list[File]  # the first shard's tables; none if cross-entropy runs alone
     tokens: File
     rows: tuple[int, int]
-    checked_dtype: str
     method: str
     complement: str
     seed: int
@@ -58,14 +60,13 @@ class Verify(ModelStage):
             tables = [main.baseline, claim.restoration(), *claim.runs(claim.primary).values()]
             scores = [shards[0] for shards in tables if shards]
         return cls(
-            model=main.setup(backend="nnsight", dtype="float32"),
+            model=main.setup(backend="nnsight"),
             prompts=main.prompts,
             circuit=claim.circuit,
             means=main.means(claim.primary),
             scores=scores,
             tokens=main.measure(TokenLosses, claim.circuit, claim.primary)[0],
             rows=main.shards[0].rows,
-            checked_dtype=claim.study.engine.dtype,
             method=claim.primary,
             complement=claim.complement,
             seed=claim.study.seed,
@@ -76,29 +77,42 @@ class Verify(ModelStage):
         return 15 * min(1, SAMPLE_ROWS / len(range(*self.rows)))
 
     def run(self, job: Job) -> None:
-        from circuitaudit.engine import cache
-        from circuitaudit.engine.runner import Runner
         from circuitaudit.stages.resident import RESIDENT
 
         RESIDENT.drop_runner()
-        library = RESIDENT.backend(self.model)
-        prompts = stored_prompts(self.prompts)
+        library = cast("NnsightBackend", RESIDENT.backend(self.model))
+        circuit = stored_circuit(self.circuit)
         start, stop = self.rows
         ids = np.unique(np.linspace(start, stop - 1, SAMPLE_ROWS).astype(int)).tolist()
-        rows = [prompts.rows[index] for index in ids]
-        tolerance = TOLERANCES[self.checked_dtype]
-        recorded = cache.record(
-            library, rows, ["prompt", "counterfactual"], self.model.batch_tokens
-        )
-        runner = Runner(library, prompts, rows, recorded, seed=self.seed)
-        runner.means = {self.method: store.verified(self.means)} if self.means else {}
-        comparisons = list(self._compare(runner, stored_circuit(self.circuit), ids, tolerance))
-        table = pd.DataFrame(
-            [(name, *_difference(stored, found, tolerance)) for name, stored, found in comparisons],
-            columns=["run", "difference", "allowed"],
-        )
-        if not (wrong := table[table["difference"] > table["allowed"]]).empty:
-            worst = wrong.iloc[0]
+        scores = self._stored_scores()
+        planned = self._sample_of_runs(circuit, library.shape) if scores else {}
+        planned = {name: intervention for name, intervention in planned.items() if name in scores}
+        if FROZEN in planned and _has_diverged(scores):
+            del planned[FROZEN]  # there, rounding is amplified without bound
+        # A draw may be scored on some rows only.
+        scored = {name: np.isin(ids, scores[name].index) for name in planned}
+        stored = {name: scores[name].reindex(ids).to_numpy()[scored[name]] for name in planned}
+        tokens = read_cached(self.tokens)
+        stored |= {
+            loss: tokens.loc[tokens["prompt_id"].isin(ids), loss].to_numpy() for loss in LOSSES
+        }
+
+        def repeat(precision: str) -> Repeated:
+            with library.computing_in(precision):
+                runner = self._runner(library, ids)
+                losses = token_losses(runner, circuit, self.method, ids)
+                values, margins = _scores_and_margins(runner, planned, scored)
+                if scores and (changes := backups(runner, circuit, self.method)):
+                    values["backup"] = np.concatenate(list(changes.values()))
+                    stored["backup"] = np.concatenate([scores[name][ids] for name in changes])
+            return Repeated(values | {loss: losses[loss].to_numpy() for loss in LOSSES}, margins)
+
+        single, tolerance = repeat("float32"), TOLERANCES[self.model.dtype]
+        table = compare(stored, single, None, tolerance)
+        if not disagreements(table).empty:
+            table = compare(stored, single, repeat("float64"), tolerance)
+        if not disagreements(table).empty:
+            worst = disagreements(table).iloc[0]
             raise AuditError(
                 f"the incremental backend and nnsight disagree on the run '{worst['run']}' by "
                 f"{worst['difference']:.3g}, where {worst['allowed']:.3g} is allowed, so the claim "
@@ -107,61 +121,46 @@ class Verify(ModelStage):
             )
         job.write_tables(differences=table)
 
+    def _stored_scores(self) -> dict[str, "pd.Series[float]"]:
+        by_run = read_cached(self.scores).groupby("run") if self.scores else []
+        return {str(run): rows.set_index("prompt_id")["score"] for run, rows in by_run}
+
+    def _runner(self, library: "NnsightBackend", ids: list[int]) -> "Runner":
+        from circuitaudit.engine import cache
+        from circuitaudit.engine.runner import Runner
+
+        prompts = stored_prompts(self.prompts)
+        rows = [prompts.rows[index] for index in ids]
+        recorded = cache.record(
+            library, rows, ["prompt", "counterfactual"], self.model.batch_tokens
+        )
+        runner = Runner(library, prompts, rows, recorded, seed=self.seed)
+        runner.means = {self.method: store.verified(self.means)} if self.means else {}
+        return runner
+
     def _sample_of_runs(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
         method = self.method
         planned = BASELINES | dict(islice(ablations(circuit, method, self.complement).items(), 2))
         planned["restoration"] = restoration(circuit)
-        planned["knockout_frozen_norm"] = knockout(circuit, method, frozen_norms=True)
+        planned[FROZEN] = knockout(circuit, method, frozen_norms=True)
         planned |= islice(single_knockouts(circuit, method).items(), 1)
         if can_draw(circuit, shape):
             planned["random:0"] = random_knockout(circuit, shape, method, self.seed, 0, self.match)
         return planned
 
-    def _compare(
-        self, runner: "Runner", circuit: Circuit, ids: list[int], tolerance: float
-    ) -> Iterator[Comparison]:
-        if self.scores:
-            yield from self._compare_scores(runner, circuit, ids, tolerance)
-        tokens = read_cached(self.tokens)
-        repeated = token_losses(runner, circuit, self.method, ids)
-        for column in ("ce_full", "ce_ablated"):
-            sample = tokens.loc[tokens["prompt_id"].isin(ids), column]
-            yield column, sample.to_numpy(), repeated[column].to_numpy()
 
-    def _compare_scores(
-        self, runner: "Runner", circuit: Circuit, ids: list[int], tolerance: float
-    ) -> Iterator[Comparison]:
-        table = read_cached(self.scores)
-        stored = {
-            str(run): rows.set_index("prompt_id")["score"] for run, rows in table.groupby("run")
-        }
-        planned = self._sample_of_runs(circuit, runner.backend.shape)
-        planned = {name: intervention for name, intervention in planned.items() if name in stored}
-        frozen = stored["knockout_frozen_norm"].to_numpy()
-        if has_diverged(frozen, stored["intact"].to_numpy(), near=True):
-            del planned["knockout_frozen_norm"]  # there, rounding is amplified without bound
-        margins = {}
-        if runner.prompts.metric == "accuracy":
-            by_margin = replace(runner, prompts=replace(runner.prompts, metric="logit_diff"))
-            margins = scores_of(by_margin, planned)
-        for name, found in scores_of(runner, planned).items():
-            ours = stored[name].reindex(ids).to_numpy()
-            compared = np.isin(ids, stored[name].index)  # a draw may be scored on some rows only
-            if margins:
-                # A near tie may fall either way; among donors it does not show in their mean.
-                one_donor = np.isclose(np.abs(ours - found), 1 / DONORS)
-                compared &= (np.abs(margins[name]) > tolerance) & ~one_donor
-            if compared.any():
-                yield name, ours[compared], found[compared]
-        if changes := backups(runner, circuit, self.method):
-            ours = np.concatenate([stored[name][ids] for name in changes])
-            yield "backup", ours, np.concatenate(list(changes.values()))
+def _has_diverged(scores: dict[str, "pd.Series[float]"]) -> bool:
+    return has_diverged(scores[FROZEN].to_numpy(), scores["intact"].to_numpy(), near=True)
 
 
-def _difference(stored: Values, found: Values, tolerance: float) -> tuple[float, float]:
-    """Infinite where only one side is a number."""
-    both = np.isfinite(stored) & np.isfinite(found)
-    allowed = tolerance * np.abs(found[both]).max(initial=1.0)
-    if (np.isfinite(stored) != np.isfinite(found)).any():
-        return np.inf, allowed
-    return np.abs(stored - found)[both].max(initial=0.0), allowed
+def _scores_and_margins(
+    runner: "Runner", planned: dict[str, Intervention], scored: dict[str, NDArray[np.bool_]]
+) -> tuple[dict[str, Values], dict[str, Values]]:
+    def measured(metric: str) -> dict[str, Values]:
+        by_metric = replace(runner, prompts=replace(runner.prompts, metric=metric))
+        return {name: found[scored[name]] for name, found in scores_of(by_metric, planned).items()}
+
+    if not planned:
+        return {}, {}
+    metric = runner.prompts.metric
+    return measured(metric), measured("logit_diff") if metric == "accuracy" else {}
