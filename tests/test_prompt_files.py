@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from circuitaudit.errors import AuditError
 from circuitaudit.study import limits
 from circuitaudit.tasks.files import read_task
+from circuitaudit.tasks.frames import save_prompts
 from circuitaudit.tasks.rows import Row
 
 HEADER = "prompt,counterfactual,answer,foil"
@@ -19,8 +21,8 @@ CELLS = [["Then, Al met", "Then, Bo met", "NA", "None", "6"], ["a; b", "a; c", "
 ROWS = [
     Row(prompt, {"counterfactual": other}, answers, foils, character_positions={"S2": offset})
     for prompt, other, answers, foils, offset in [
-        ("Then, Al met", "Then, Bo met", (" NA",), (" None",), 6),
-        ("a; b", "a; c", (" 01", " 2"), (" 3",), 0),
+        ("Then, Al met", "Then, Bo met", ("NA",), ("None",), 6),
+        ("a; b", "a; c", ("01", "2"), ("3",), 0),
     ]
 ]
 
@@ -88,14 +90,14 @@ def test_json_lines_keep_numbers_as_typed(write):
     lines = [json.dumps(dict(zip(TITLES, row, strict=True))) for row in CELLS]
     assert rows_of(read_task(write("\n\n".join(lines), "p.jsonl"))) == ROWS
     line = '{"prompt": "a", "counterfactual": "b", "answer": [1.50, "|"], "foil": 7}'
-    [row] = read_task(write(line, "p.jsonl"), answer_prefix="").rows
+    [row] = read_task(write(line, "p.jsonl")).rows
     assert (row.answers, row.foils) == (("1.50", "|"), ("7",))
 
 
 def test_parquet_with_typed_columns(parquet):
     path = parquet(prompt=["a b"], counterfactual=["c"], answer=[[5, 6]], foil=[52.0], pos_B=[2.0])
     [row] = read_task(path).rows
-    assert (row.answers, row.foils, row.character_positions) == ((" 5", " 6"), (" 52",), {"B": 2})
+    assert (row.answers, row.foils, row.character_positions) == (("5", "6"), ("52",), {"B": 2})
     assert row.where == f"{path}, row 1"
     found = faults(parquet(prompt=["a"], counterfactual=[None], answer=[True], foil=[0.1]))
     assert ["as text" in fault for fault in found] == [False, True, True]
@@ -115,10 +117,10 @@ def test_reading_imports_neither_pandas_nor_torch(parquet):
 
 def test_spaces_line_breaks_and_places(write):
     path = write(f'{HEADER},pos_X\n"a\nb\n",c, d ,e,0\n\n a b  , a c ,d | e,f,3\n')
-    first, second = read_task(path, answer_prefix="_").rows
-    assert (first.prompt, first.answers, first.where) == ("a\nb\n", ("_d",), f"{path}, line 2")
-    assert (second.prompt, second.counterfactuals) == (" a b", {"counterfactual": " a c"})
-    assert (second.answers, second.where) == (("_d", "_e"), f"{path}, line 6")
+    first, second = read_task(path).rows
+    assert (first.prompt, first.answers, first.where) == ("a\nb\n", ("d",), f"{path}, line 2")
+    assert (second.prompt, second.counterfactuals) == (" a b  ", {"counterfactual": " a c "})
+    assert (second.answers, second.where) == (("d", "e"), f"{path}, line 6")
 
 
 def test_a_leading_space_on_one_side_is_kept_and_pointed_out(write):
@@ -148,7 +150,7 @@ def test_mapped_columns(write):
     path = write("My data\nText;Other;Good;answer;template;At\nab;b;c;d;t;1\n")
     columns = {"prompt": "text", "counterfactual": "Other", "answer": "Good", "foil": "answer"}
     task = read_task(path, columns=columns | {"cluster": "template", "pos_S": "At"}, held_out=True)
-    expected = Row("ab", {"counterfactual": "b"}, (" c",), (" d",), "t", "test", "t", {"S": 1})
+    expected = Row("ab", {"counterfactual": "b"}, ("c",), ("d",), "t", "test", "t", {"S": 1})
     assert (rows_of(task), task.held_out, task.bos) == ([expected], True, False)
     assert "Did you mean 'Good'?" in faults(path, columns=columns | {"answer": "god"})[0]
 
@@ -165,9 +167,8 @@ def test_eap_token_ids(write):
     [row] = task.rows
     assert (row.answers, row.foils, task.foreign_ids, task.bos) == ((47,), (26,), True, True)
     assert list(row.counterfactuals.items()) == [("corrupted", "b"), ("corrupted_hard", "h")]
-    assert "BOS" in task.assumed[0] and "`corrupted` gives the verdicts" in task.assumed[-1]
-    task = read_task(path, bos=False)
-    assert not task.bos and "BOS" not in " ".join(task.assumed)
+    notes = " ".join(task.assumed)
+    assert "`correct_idx` as the answer" in notes and "`corrupted` gives the verdicts" in notes
 
 
 def test_eap_years(write):
@@ -183,11 +184,110 @@ def test_auto_circuit(write):
     document = {"word_idxs": {"S1": 0, "S1+1": 1, "end": 1}, "prompts": [prompt]}
     path = write(json.dumps(document), "p.json")
     task = read_task(path)
-    positions = {"S1": 0, "S1_plus_1": 1}
     expected = Row("a b", {"counterfactual": "a c"}, (" X", "y"), (" Z",))
-    assert (rows_of(task), task.bos) == ([replace(expected, token_positions=positions)], True)
-    assert "`S1_plus_1`" in " ".join(task.assumed)
-    assert read_task(path, answer_prefix="").rows[0].answers == ("X", "y")
+    assert (rows_of(task), task.bos) == ([expected], True)
+    assert task.word_indices == {"S1": 0, "S1_plus_1": 1, "end": 1}
+    notes = " ".join(task.assumed)
+    assert "`S1_plus_1`" in notes and "`metric: mean_logit_diff`" in notes
+
+
+def test_json_is_read_by_its_content(write):
+    frame = pd.DataFrame(CELLS, columns=TITLES)
+    for layout in ({"orient": "records", "lines": True}, {"orient": "records", "indent": 1}, {}):
+        assert rows_of(read_task(write(frame.to_json(**layout), "p.json"))) == ROWS
+    one_line = frame[:1].to_json(orient="records", lines=True)
+    assert rows_of(read_task(write(one_line, "p.json"))) == ROWS[:1]
+
+
+def test_a_data_frame_is_saved_by_its_content(tmp_path):
+    frame = pd.DataFrame(CELLS, columns=TITLES, index=[7, 3]).astype({"pos_S2": float})
+    path = save_prompts(frame, tmp_path)
+    assert rows_of(read_task(path)) == ROWS
+    assert save_prompts(frame.reset_index(drop=True), tmp_path) == path
+    numbers = save_prompts(frame.assign(foil=[52.0, 7.0]), tmp_path)
+    assert numbers != path and read_task(numbers).rows[0].foils == ("52",)
+    with pytest.raises(AuditError, match="unique"):
+        save_prompts(frame[["prompt", "prompt"]], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cell", "members"),
+    [
+        ("[' Al', \"O'Neil\"]", ("Al", "O'Neil")),
+        ("[' Al' ' Bo']", ("Al", "Bo")),
+        ("('a|b',)", ("a|b",)),
+        ("[1, 2]", ("[1, 2]",)),
+        ("[]", ("[]",)),
+    ],
+)
+def test_lists_written_as_text(write, cell, members):
+    frame = pd.DataFrame([["a", "b", cell, "z"]], columns=TITLES[:4])
+    assert read_task(write(frame.to_csv())).rows[0].answers == members
+
+
+def test_columns_that_are_left_are_named(write):
+    path = write(f"{HEADER},counterfactual_word,Source\nThe cat sat,The dog sat,c,d,dog,web\n")
+    task = read_task(path)
+    assert list(task.rows[0].counterfactuals) == ["counterfactual"]
+    assert "'counterfactual_word' is not read" in task.assumed[0] and "Source" in task.assumed[1]
+    insisted = read_task(path, columns={"counterfactual_word": "counterfactual_word"})
+    assert insisted.rows[0].counterfactuals["counterfactual_word"] == "dog"
+
+
+def test_no_error_offers_the_foil_as_the_answer(write):
+    path = write("prompt,counterfactual,target,wrong_answer,correct_foil\na,b,c,d,e\n")
+    assert "Did you mean" not in " ".join(faults(path))
+    assert "wrong_answer" not in faults(path, columns={"answer": "answers"})[0]
+
+
+def test_a_lone_correct_idx_is_a_year_only_where_every_prompt_has_it(write):
+    years = "clean,corrupted,correct_idx\n1732 to 17,1701 to 17,32\n"
+    assert read_task(write(years)).rows[0].answers[0] == "33"
+    assert read_task(write(years), metric="answer_prob").rows[0].answers == (32,)
+    assert "no column 'incorrect_idx'" in faults(write(years + "1740 to 17,1701 to 17,41"))[0]
+
+
+@pytest.mark.parametrize("other", ["CAF\u00c9", "cafe\u0301", "caf\u00e9."])
+def test_template_names_that_nearly_match(write, other):
+    def path(name):
+        return write(f"{HEADER},template\na,b,c,d,caf\u00e9\ne,f,g,h,{name}\n")
+
+    [fault] = faults(path(other))
+    assert "line 3" in fault and "`distinct_templates: true`" in fault
+    assert read_task(path(other), distinct_templates=True).rows[1].template == other
+    assert read_task(path("caf\u00e9 2")).rows[1].template == "caf\u00e9 2"
+
+
+def test_mib_rows(write, parquet):
+    row = {
+        "prompt": "a",
+        "choices": {"label": ["A", "B", "C"], "text": ["x", "y", "z"]},
+        "answerKey": 1,
+        "symbol_counterfactual": {"prompt": "b", "answerKey": 0},
+    }
+    expected = [Row("a", {"counterfactual": "b"}, ("B",), ("A", "C"))]
+    assert rows_of(read_task(parquet(**{key: [cell] for key, cell in row.items()}))) == expected
+    several = write(json.dumps(row | {"abc_counterfactual": {"prompt": "c"}}), "p.jsonl")
+    [fault] = faults(several)
+    assert "symbol_counterfactual" in fault and "abc_counterfactual" in fault
+    chosen = read_task(several, columns={"counterfactual": "symbol_counterfactual"})
+    assert rows_of(chosen) == expected
+    assert "none of the 3" in faults(write(json.dumps(row | {"answerKey": -1}), "p.jsonl"))[0]
+
+
+@pytest.mark.parametrize(
+    "title", ["counterfactul", "Counterfactuals", "corrupt", "cf_prompt", "counterfactual_hard"]
+)
+def test_a_counterfactual_may_be_missing_but_not_misspelt(write, title):
+    assert f"counterfactual: {title}}}" in faults(write(f"prompt,{title},answer,foil\na,b,c,d"))[0]
+    assert read_task(write("prompt,country,answer,foil\na,b,c,d")).rows[0].counterfactuals == {}
+
+
+def test_breakdown_columns(parquet):
+    path = parquet(prompt=["a"], answer=["c"], foil=["d"], Hard=[True], size=[2.0])
+    [row] = read_task(path, breakdown=["hard", "size", "answer"]).rows
+    assert row.labels == {"hard": "True", "size": "2", "answer": "c"}
+    assert "Did you mean 'size'" in faults(path, breakdown=["sise"])[0]
 
 
 def test_all_faults_come_at_once_with_their_lines(write):

@@ -34,6 +34,7 @@ class Batch:
 
     def continued(self, starts: Sequence[Tokens]) -> torch.Tensor:
         """[B, T]: a stand-in for each prompt, followed by that prompt's continuations."""
+        assert all(len(s) == len(row.tokens) for s, row in zip(starts, self.prompts, strict=True))
         sequences = [
             start + more
             for start, row in zip(starts, self.prompts, strict=True)

@@ -1,142 +1,227 @@
 """What is read off a run: the task's score, cross-entropy, direct effects or divergence."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from circuitaudit.engine.backend import Backend, Edit, Readout, Run
+from circuitaudit.engine.backend import Backend, Edit, Index, Readout, Run
 from circuitaudit.engine.batch import Batch
-from circuitaudit.tasks.prompts import Choice, Tokens
+from circuitaudit.engine.choices import Choices, Group
+from circuitaudit.engine.intervention import Side
+from circuitaudit.tasks.prompts import Choice
 
 Values = NDArray[np.float64]
-Step = tuple[int, Tokens]  # a token of the batch, and the set of ids whose probability is read
+Runs = Callable[[Side], tuple[Batch, Run]]  # the same rows, on either side
+
+
+def ends_of(batch: Batch) -> Index:
+    """Each prompt's last token, as an index into the flattened [B, T]."""
+    lengths = np.array([len(row.tokens) for row in batch.prompts])
+    ends: Index = batch.first_sequence * batch.length + lengths - 1
+    return ends
 
 
 class Reader(ABC):
     """Gives an array whose first dimension follows the batch's prompts, or their tokens."""
 
-    def __init__(self, batch: Batch, metric: str, backend: Backend) -> None:
-        self.batch, self.metric, self.backend = batch, metric, backend
-        lengths = np.array([len(row.tokens) for row in batch.prompts])
-        self.ends = batch.first_sequence * batch.length + lengths - 1
+    def __init__(
+        self, batch: Batch, metric: str, backend: Backend, runs: Runs | None = None
+    ) -> None:
+        """Only `kl` needs `runs`."""
+        self.batch = batch
+        self.metric = metric
+        self.backend = backend
+        self.runs = runs
+        self.ends = ends_of(batch)
 
     @abstractmethod
-    def read(self, run: Run, edit: Edit | None) -> Values: ...
-
-
-class _Steps:
-    def __init__(self, steps: list[Step], normalised: bool) -> None:
-        sizes = [len(ids) for _, ids in steps]
-        tokens, inverse = np.unique([token for token, _ in steps], return_inverse=True)
-        ids = np.array([token for _, ids in steps for token in ids])
-        self._readout = Readout(tokens, (np.repeat(inverse, sizes), ids), normalised)
-        self._starts = np.cumsum([0, *sizes[:-1]])
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
+        """On the run's device. Gradients flow through it."""
 
     def read(self, run: Run, edit: Edit | None) -> Values:
-        values = run.read(edit, self._readout).values.cpu().double().numpy()
-        with np.errstate(invalid="ignore"):
-            return np.logaddexp.reduceat(values, self._starts)
+        return self.tensor(run, edit).detach().cpu().double().numpy()
 
+    def _group(self, index: int, is_foil: bool = False) -> Group:
+        """Where the members of one prompt's answer, or foil, are predicted."""
+        row = self.batch.prompts[index]
+        members = []
+        for member in row.foil if is_foil else row.answer:
+            end = self.ends[index] + self.batch.length * row.sequence_of(member, is_foil)
+            members.append(list(enumerate(member, start=end)))
+        return members
 
-def _steps(choice: Choice, end: int) -> list[Step]:
-    if len(choice) > 1:
-        return [(end, tuple(member[0] for member in choice))]
-    return [(end + offset, (token,)) for member in choice for offset, token in enumerate(member)]
+    @cached_property
+    def _answers(self) -> Choices:
+        return Choices([self._group(index) for index in range(len(self.ends))], normalised=True)
 
 
 class Score(Reader):
     """The task's metric for each prompt."""
 
-    def __init__(self, batch: Batch, metric: str, backend: Backend) -> None:
-        super().__init__(batch, metric, backend)
-        steps: list[Step] = []
-        self._owners: list[int] = []  # 2i for prompt i's answer, 2i + 1 for its foil
-        for index, (row, end) in enumerate(zip(batch.prompts, self.ends.tolist(), strict=True)):
-            foil_end = end + batch.length * (len(row.continuations) - 1)
-            for is_foil, own in enumerate([_steps(row.answer, end), _steps(row.foil, foil_end)]):
-                steps += own
-                self._owners += [2 * index + is_foil] * len(own)
-        # With one step on each side the softmax's denominator cancels, which saves the unembedding.
-        cancels = metric in ("logit_diff", "accuracy") and len(steps) == 2 * len(batch.prompts)
-        self._steps = _Steps(steps, normalised=not cancels)
-
-    def read(self, run: Run, edit: Edit | None) -> Values:
-        totals = np.bincount(self._owners, self._steps.read(run, edit), 2 * len(self.ends))
-        answer, foil = totals[0::2], totals[1::2]
-        with np.errstate(invalid="ignore"):
-            match self.metric:
-                case "logit_diff":
-                    return np.subtract(answer, foil, dtype=np.float64)
-                case "prob_diff":
-                    return np.exp(answer) - np.exp(foil)
-                case "answer_prob":
-                    return np.exp(answer, dtype=np.float64)
-                case "accuracy":
-                    return np.where(np.isfinite(answer - foil), answer > foil, np.nan)
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
+        match self.metric:
+            case "logit_diff" | "mean_logit_diff":
+                return self._margin(run, edit)
+            case "accuracy":
+                return self._is_correct(run, edit)
+            case "prob_diff":
+                answer, foil = self._pairs.summed(run, edit).view(-1, 2).exp().unbind(-1)
+                return answer - foil
+            case "answer_prob":
+                return self._answers.summed(run, edit).exp()
+            case "kl":
+                # KL(P || counterfactual) - KL(P || run), in which the entropy of P cancels.
+                intact, on_counterfactual = self._references
+                edited = run.read(edit, Readout(self.ends, None)).values
+                return _expectation(intact, edited) - on_counterfactual
         raise ValueError(f"unknown metric {self.metric}")
+
+    def _margin(self, run: Run, edit: Edit | None) -> Tensor:
+        pool = self._pairs.averaged if self.metric == "mean_logit_diff" else self._pairs.summed
+        answer, foil = pool(run, edit).view(-1, 2).unbind(-1)
+        return answer - foil
+
+    def _is_correct(self, run: Run, edit: Edit | None) -> Tensor:
+        margin = self._margin(run, edit)
+        return torch.where(margin.isfinite(), (margin > 0).double(), torch.nan)
+
+    @property
+    def _needs_probabilities(self) -> bool:
+        return self.metric == "prob_diff"
+
+    @cached_property
+    def _pairs(self) -> Choices:
+        """Each prompt's answer, then its foil."""
+        rows = self.batch.prompts
+        groups = [self._group(at, is_foil) for at in range(len(rows)) for is_foil in (False, True)]
+        # With one step on each side the softmax's denominator cancels, which saves the unembedding.
+        has_long_member = any(any(row.continuations) for row in rows)
+        return Choices(groups, normalised=has_long_member or self._needs_probabilities)
+
+    @cached_property
+    def _references(self) -> tuple[Tensor, Tensor]:
+        """The intact probabilities at `end`, and under them the counterfactual's log-likelihood."""
+
+        def log_probabilities(side: Side) -> Tensor:
+            assert self.runs is not None
+            batch, run = self.runs(side)
+            return run.read(None, Readout(ends_of(batch), None)).values.detach()
+
+        intact = log_probabilities("prompt").exp()
+        return intact, _expectation(intact, log_probabilities("counterfactual"))
+
+
+class Correct(Score):
+    """1 where the answer beats the foil, whatever the task's metric."""
+
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
+        return self._is_correct(run, edit)
+
+    @property
+    def _needs_probabilities(self) -> bool:
+        return False
+
+
+class OtherSpelling(Reader):
+    """The log of how much likelier the answer's first token is with its leading space changed.
+
+    NaN for an answer with one spelling.
+    """
+
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
+        groups: list[Group] = []
+        for row, end in zip(self.batch.prompts, self.ends.tolist(), strict=True):
+            as_scored = sorted({member[0] for member in row.answer})
+            for firsts in (row.other_spelling or as_scored, as_scored):
+                groups.append([[(end, token)] for token in firsts])
+        logits = Choices(groups, normalised=False).summed(run, edit)
+        other, scored = logits.view(-1, 2).unbind(-1)
+        has_other = [bool(row.other_spelling) for row in self.batch.prompts]
+        return torch.where(torch.tensor(has_other, device=other.device), other - scored, torch.nan)
 
 
 class AnswerCrossEntropy(Reader):
-    """In nats for each prompt, summed over its answer's tokens."""
+    """In nats for each prompt, summed over its answer's tokens. NaN with no answer."""
 
-    def read(self, run: Run, edit: Edit | None) -> Values:
-        steps = map(_steps, (row.answer for row in self.batch.prompts), self.ends.tolist())
-        owned = [(index, step) for index, own in enumerate(steps) for step in own]
-        log_probabilities = _Steps([step for _, step in owned], normalised=True).read(run, edit)
-        return -np.bincount([index for index, _ in owned], log_probabilities).astype(np.float64)
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
+        if not self.batch.prompts[0].answer:
+            return torch.full((len(self.ends),), torch.nan)
+        return -self._answers.summed(run, edit)
 
 
 class CrossEntropy(Reader):
-    """In nats, for each token of prompt and answer but the first."""
+    """In nats, for each token of prompt and answer but the first. A set is one token."""
 
-    def __init__(self, batch: Batch, metric: str, backend: Backend) -> None:
-        super().__init__(batch, metric, backend)
-        steps: list[Step] = []
-        for row, end in zip(batch.prompts, self.ends.tolist(), strict=True):
-            steps += _steps((row.tokens[1:],), end + 1 - len(row.tokens)) + _steps(row.answer, end)
-        self._steps = _Steps(steps, normalised=True)
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
+        return -self._predictions.summed(run, edit)
 
-    def read(self, run: Run, edit: Edit | None) -> Values:
-        return -self._steps.read(run, edit)
+    @cached_property
+    def _predictions(self) -> Choices:
+        groups: list[Group] = []
+        for index, row in enumerate(self.batch.prompts):
+            first = self.ends[index] + 1 - len(row.tokens)
+            groups += [[[pick]] for pick in enumerate(row.tokens[1:], start=first)]
+            answer = self._group(index)
+            if len(answer) > 1:
+                groups.append(answer)
+            else:
+                groups += [[[pick]] for member in answer for pick in member]
+        return Choices(groups, normalised=True)
 
 
 class Divergence(Reader):
     """[prompts, 2] at the prompt's last token: KL(intact || edited), and the same top token."""
 
-    def read(self, run: Run, edit: Edit | None) -> Values:
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
         readout = Readout(self.ends, None)
-        full, edited = (run.read(change, readout).values.cpu().double() for change in (None, edit))
-        divergence = (full.exp() * (full - edited)).sum(-1)
-        return torch.stack([divergence, full.argmax(-1) == edited.argmax(-1)], -1).numpy()
+        full = run.read(None, readout).values.detach()
+        edited = run.read(edit, readout).values
+        same_top = full.argmax(-1) == edited.argmax(-1)
+        return torch.stack([_expectation(full.exp(), full - edited), same_top.double()], -1)
+
+
+def _expectation(probabilities: Tensor, values: Tensor) -> Tensor:
+    """Over the vocabulary. A token of no probability adds nothing, even where its value is -inf."""
+    terms = probabilities * torch.where(probabilities == 0, 0, values)
+    return terms.sum(-1, dtype=torch.float64)
 
 
 class DirectEffectChange(Reader):
     """[prompts, layers, heads]: the change in each head's push for the answer over the foil.
 
-    NaN for a multi-token answer, and for a model with no direct path.
+    NaN for a multi-token answer or none, and for a model with no direct path.
     """
 
-    def read(self, run: Run, edit: Edit | None) -> Values:
+    def tensor(self, run: Run, edit: Edit | None) -> Tensor:
         shape, rows = self.backend.shape, self.batch.prompts
-        if (path := self.backend.direct_path()) is None:
-            return np.full((len(rows), shape.layers, shape.heads), np.nan)
+        path = self.backend.direct_path()
+        if path is None or not rows[0].answer:
+            return torch.full((len(rows), shape.layers, shape.heads), torch.nan)
+        device = path.unembedding.device
 
-        def mean_unembedding(choice: Choice) -> torch.Tensor:
-            vectors = path.unembedding[[member[0] for member in choice]].float()
-            return vectors.sum(0) / max(len(choice), 1)
+        def mean_unembeddings(choices: list[Choice]) -> Tensor:
+            """[prompts, width]; zero for an empty choice."""
+            firsts = [member[0] for choice in choices for member in choice]
+            vectors = path.unembedding[torch.tensor(firsts, dtype=torch.long, device=device)]
+            by_choice = vectors.float().split([len(choice) for choice in choices])
+            return torch.stack([part.sum(0) / max(len(part), 1) for part in by_choice])
 
         first = np.zeros(1, dtype=np.int64)
         readout = Readout(self.ends, (first, first), normalised=False, heads=True)
         full, edited = run.read(None, readout), run.read(edit, readout)
         assert full.heads is not None and edited.heads is not None and full.final_scale is not None
-        towards = torch.stack([mean_unembedding(r.answer) - mean_unembedding(r.foil) for r in rows])
+        towards = mean_unembeddings([row.answer for row in rows])
+        towards = towards - mean_unembeddings([row.foil for row in rows])
         towards = towards * path.final_gain.float() / full.final_scale
         if path.centred:
             towards = towards - towards.mean(-1, keepdim=True)
         per_value = torch.stack([towards @ weight.float() for weight in path.attention_out], 1)
         change = (edited.heads.float() - full.heads.float()) * per_value
-        effects = change.unflatten(-1, (shape.heads, -1)).sum(-1).cpu().double().numpy()
-        effects[[any(row.continuations) for row in rows]] = np.nan
-        return effects
+        effects = change.unflatten(-1, (shape.heads, -1)).sum(-1)
+        is_long = torch.tensor([any(row.continuations) for row in rows], device=device)
+        return effects.masked_fill(is_long[:, None, None], torch.nan)

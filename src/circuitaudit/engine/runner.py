@@ -1,7 +1,5 @@
 """Runs a list of interventions on a backend, batch by batch."""
 
-import random
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache as memoise
@@ -10,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from circuitaudit.digest import digest
 from circuitaudit.engine import cache
 from circuitaudit.engine.backend import Activations, Backend, Run
 from circuitaudit.engine.batch import Batch
@@ -18,7 +15,8 @@ from circuitaudit.engine.intervention import CLEAN, Intervention, Side
 from circuitaudit.engine.lanes import map_batches
 from circuitaudit.engine.means import Slots
 from circuitaudit.engine.readers import Reader, Score, Values
-from circuitaudit.methods import DONORS, family
+from circuitaudit.methods import family
+from circuitaudit.tasks.donors import Donors
 from circuitaudit.tasks.prompts import Prompt, Prompts, Tokens
 
 
@@ -44,7 +42,7 @@ class Runner:
         def measure_batch(batch: Batch) -> list[Values]:
             nonlocal done
             prepared, results = _Prepared(self, batch, slots), []
-            reading = reader(batch, self.prompts.metric, self.backend)
+            reading = reader(batch, self.prompts.metric, self.backend, prepared.run)
             for intervention in interventions:
                 results.append(prepared.measure(intervention, reading))
                 done += len(batch.prompts)
@@ -59,19 +57,11 @@ class Runner:
         return results
 
     def donors(self, row: Prompt) -> list[Tokens]:
-        """Counterfactuals of other rows of the group, chosen by the seed and the row's content."""
-        group = self._groups[row.group]
-        rng = random.Random(digest(self.seed, row.tokens, row.counterfactual))
-        drawn = rng.sample(group, min(DONORS + 1, len(group)))
-        others = [other for other in drawn if other is not row] or [row]
-        return [others[index % len(others)].counterfactual for index in range(DONORS)]
+        return self._donors.of(row)
 
     @cached_property
-    def _groups(self) -> dict[object, list[Prompt]]:
-        groups = defaultdict[object, list[Prompt]](list)
-        for row in self.prompts.rows:
-            groups[row.group].append(row)
-        return groups
+    def _donors(self) -> Donors:
+        return Donors(self.prompts, self.seed)
 
 
 class _Prepared:
@@ -83,17 +73,22 @@ class _Prepared:
         self._values: dict[str, list[Activations]] = {}
         self._recorded = memoise(lambda side: cache.of_batch(runner.activations, side, batch))
 
-    def measure(self, intervention: Intervention, reader: Reader) -> Values:
-        backend, batch, side = self.runner.backend, self.batch, intervention.on
+    def run(self, side: Side) -> tuple[Batch, Run]:
+        backend, batch = self.runner.backend, self.batch
         if side not in self._runs:
             self._runs[side] = backend.start(batch.tokens(side), batch.valid, self._recorded(side))
+        return batch, self._runs[side]
+
+    def measure(self, intervention: Intervention, reader: Reader) -> Values:
+        backend = self.runner.backend
+        batch, run = self.run(intervention.on)
         if intervention.values not in self._values:
             self._values[intervention.values] = self._replacements(intervention.values)
         edits = [
             batch.edit(intervention, values, backend.shape)
             for values in self._values[intervention.values]
         ]
-        return np.mean([reader.read(self._runs[side], edit) for edit in edits], axis=0)
+        return np.mean([reader.read(run, edit) for edit in edits], axis=0)
 
     def _replacements(self, source: str) -> list[Activations]:
         """Results are averaged over these."""

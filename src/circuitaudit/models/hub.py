@@ -2,12 +2,12 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import WEIGHT_FORMATS, weight_files
@@ -18,15 +18,8 @@ def fetch_description(name: str, revision: str | None) -> Path:
     """The snapshot folder, named by its commit, with the config and the tokenizer in it."""
     with _explained(name, revision):
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
-        cached = partial(hub.try_to_load_from_cache, name, revision=folder.name)
-        if not (cached("tokenizer.json") and cached("tokenizer_config.json")):
-            for file in reversed(TOKENIZER_FILES):
-                # A mirror may answer for a file that the repository lacks as if it were down.
-                optional = file == "special_tokens_map.json"
-                with suppress(
-                    errors.EntryNotFoundError if optional else errors.RemoteEntryNotFoundError
-                ):
-                    hub.hf_hub_download(name, file, revision=folder.name)
+        with disable_progress_bars():
+            hub.snapshot_download(name, revision=folder.name, allow_patterns=list(TOKENIZER_FILES))
     return folder
 
 

@@ -1,42 +1,56 @@
-"""A model's tokenizer, loaded from tokenizer.json so that planning need not import torch."""
+"""A model's tokenizer: the tokens of `AutoTokenizer`, without transformers or torch."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from circuitaudit.errors import AuditError
+from circuitaudit.models.auto_tokenizer import TOKENIZER_FILES, built_tokenizer
+from circuitaudit.models.chat_template import ChatTemplate
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+__all__ = ["TOKENIZER_FILES", "Tokenizer"]
 
 
 class Tokenizer:
     """Adds no special token, and never pads or truncates."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, bos: int | None) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        bos: int | None,
+        start: Sequence[int] = (),
+        chat_template: ChatTemplate | None = None,
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
         self.bos = bos
+        self.start = tuple(start)  # what a plain call of AutoTokenizer puts first: BOS or nothing
+        self.chat_template = chat_template
         self.size: int = backend.get_vocab_size()
         unknown = getattr(backend.model, "unk_token", None)
         self.unknown: int | None = backend.token_to_id(unknown) if unknown else None
-        self.special = frozenset(backend.get_added_tokens_decoder())
+        added = backend.get_added_tokens_decoder()
+        self.special = frozenset(added)
+        # Some markers of turns, such as </think>, are added tokens that are not flagged special.
+        self._markers = tuple(
+            token.content
+            for token in added.values()
+            if token.special or token.content.startswith("<")
+        )
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises a bare Exception
-            raise AuditError(
-                f"{path} cannot be read ({error}). Write it with "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
-            ) from None
-        return cls(backend, _bos(folder, backend))
+        built = built_tokenizer(folder)
+        backend = tokenizers.Tokenizer.from_str(built["backend"])
+        backend.encode_special_tokens = built["splits_special_tokens"]
+        source = built["chat_template"]
+        template = ChatTemplate(source, built["special_tokens"]) if source else None
+        return cls(backend, built["bos"], built["start"], template)
+
+    def ends_in_special_token(self, text: str) -> bool:
+        return text.endswith(self._markers)
 
     def ids(self, text: str) -> tuple[int, ...]:
         return tuple(self._backend.encode(text, add_special_tokens=False).ids)
@@ -72,17 +86,3 @@ class Tokenizer:
         alone = self.text([token])
         twice = self.text([token, token])
         return twice[len(alone) :] if twice.startswith(alone) else alone
-
-
-def _bos(folder: Path, backend: tokenizers.Tokenizer) -> int | None:
-    settings: dict[str, Any] = {}
-    for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
-        if (folder / name).is_file():
-            settings |= json.loads((folder / name).read_text(encoding="utf-8"))
-    if "bos_token" in settings:
-        token = settings["bos_token"]
-        token = token["content"] if isinstance(token, dict) else token
-        return backend.token_to_id(token) if token else None
-    # GPT-2's tokenizer class supplies its BOS, which its files give only as the model's.
-    generic = settings.get("tokenizer_class") in GENERIC_CLASSES
-    return None if generic else settings.get("bos_token_id")

@@ -42,8 +42,10 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     models, problems, claims = Models(source.folder, digests), Problems(), []
     folder = StudyFolder(source.folder)
     quick = source.study.quick
-    inputs = Inputs(folder, source.study.tasks, models, QUICK_PROMPTS if quick else None)
-    resolver = ClaimResolver(models, inputs, GivenCircuits(folder), source.study.engine.backend)
+    most_prompts = QUICK_PROMPTS if quick else None
+    inputs = Inputs(folder, source.study.tasks, models, most_prompts, source.study.seed)
+    backend = source.study.engine.backend
+    resolver = ClaimResolver(models, inputs, GivenCircuits(folder), backend, source.study.only)
     seen: set[str] = set()
     for name, spec in source.study.claims.items():
         try:

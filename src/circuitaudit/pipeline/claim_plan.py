@@ -117,6 +117,9 @@ class ClaimPlan:
         return runs
 
     def restoration(self) -> list[str]:
+        """Nothing for a task with no counterfactual to restore the circuit in."""
+        if not self.subject.task.main.prompts.has_counterfactuals:
+            return []
         return self.main.measure(Restore, self.circuit, CLEAN)
 
     def verification(self) -> str | None:

@@ -1,14 +1,16 @@
 """Checks a claim against its models and tasks, before any job is planned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.errors import AuditError, Problems, suggest
-from circuitaudit.methods import EDGE_DEFAULTS, NODE_DEFAULTS
+from circuitaudit.methods import default_methods
 from circuitaudit.pipeline.given_circuits import GivenCircuits
 from circuitaudit.pipeline.inputs import Inputs, PromptSet, ResolvedTask
 from circuitaudit.pipeline.models import Model, Models
+from circuitaudit.pipeline.task_checks import check_contrast, check_methods
 from circuitaudit.study.circuit import CircuitSpec, Proposal
 from circuitaudit.study.claim import Claim, Control, Replica
 from circuitaudit.tasks.builtin import BUILTIN_TASKS
@@ -53,8 +55,14 @@ class ResolvedClaim:
 
 class ClaimResolver:
     def __init__(
-        self, models: Models, inputs: Inputs, circuits: GivenCircuits, backend: str
+        self,
+        models: Models,
+        inputs: Inputs,
+        circuits: GivenCircuits,
+        backend: str,
+        only: str | None,
     ) -> None:
+        self._only = only
         self._circuits = circuits
         self._models, self._inputs, self._backend = models, inputs, backend
 
@@ -66,7 +74,7 @@ class ClaimResolver:
         problems.raise_any()
         task = circuit = backend = None
         with problems.at("task"):
-            task = self._inputs.task(spec.task, model)
+            task = self._inputs.task(spec.task, model, _needs_discovery(spec))
         with problems.at("circuit"):
             spec = spec.model_copy(update={"circuit": self._circuits.explicit(spec.circuit)})
             circuit = self._circuit(spec.circuit, model, task)
@@ -94,11 +102,25 @@ class ClaimResolver:
 
         subject = Subject(model, backend, task, circuit)
         replicas = self._replicas(spec, subject, problems)
-        problems.raise_any()
         spec = _filled_in(spec, subject, [control for control, _ in controls], replicas)
+        methods = spec.methods or []
+        self._check_task("task", task, methods, problems)
+        for index, (_, other) in enumerate(controls):
+            self._check_task(f"controls[{index}]", other, methods, problems)
+        for index, other in enumerate(contrasts):
+            self._check_task(f"contrasts[{index}]", other, methods[:1], problems)
+        problems.raise_any()
         given = [spec.circuit, *(replica.spec.circuit for replica in replicas)]
         notes = [note for each in given if each for note in self._circuits.notes(each, model.shape)]
         return ResolvedClaim(name, spec, subject, controls, contrasts, corpora, replicas, notes)
+
+    def _check_task(
+        self, key: str, task: ResolvedTask, methods: Sequence[str], problems: Problems
+    ) -> None:
+        with problems.at(key):
+            if self._only != "ce_delta":
+                check_contrast(task)
+            check_methods(task, methods)
 
     def _circuit(
         self, spec: CircuitSpec, model: Model, task: ResolvedTask | None
@@ -106,8 +128,8 @@ class ClaimResolver:
         if spec.propose:
             if task and not task.discovery:
                 raise AuditError(
-                    f"a proposal needs discovery rows, and {task.name} has none. Give its file a "
-                    "`split` column with `discovery` and `test`."
+                    f"a proposal needs discovery rows, and {task.name} has none. Give some rows "
+                    "the `split` discovery, or remove that column."
                 )
             return spec.propose
         circuit = self._circuits.circuit(spec, model.shape)
@@ -118,7 +140,8 @@ class ClaimResolver:
                     f"the task has no position '{name}' (a column pos_{name} would define it). "
                     + suggest(name, known)
                     for name in unknown
-                )
+                ),
+                *(note for note in (task.encoded.assumed if task else ()) if "word_idxs" in note),
             )
         return circuit
 
@@ -152,7 +175,7 @@ class ClaimResolver:
                 f"{model.label} ({theirs.model_type}, {theirs}) is not a {axis} of "
                 f"{own.model.label} ({ours.model_type}, {ours}). Audit it as a claim of its own."
             )
-        task = self._inputs.task(spec.task, model)
+        task = self._inputs.task(spec.task, model, _needs_discovery(spec))
         circuit = self._circuit(given, model, task) if given else None
         if axis == "seed" and not given and task.discovery:
             circuit = spec.replicas.propose
@@ -167,6 +190,13 @@ class ClaimResolver:
                 )
         backend = model.backend(self._backend, _is_edges(circuit or own.circuit))
         return Subject(model, backend, task, circuit)
+
+
+def _needs_discovery(spec: Claim) -> bool:
+    """Whether a task with no split must be given one."""
+    replicas = [*spec.replicas.seeds, *spec.replicas.checkpoints]
+    circuits = [spec.circuit, *(replica.circuit for replica in replicas)]
+    return any(circuit and circuit.propose for circuit in circuits)
 
 
 def _is_edges(circuit: Circuit | Proposal | None) -> bool:
@@ -190,7 +220,8 @@ def _filled_in(
         f"{axis}s": [replica.spec for replica in replicas if replica.axis == axis]
         for axis in ("seed", "checkpoint")
     }
-    defaults = EDGE_DEFAULTS if _is_edges(subject.circuit) else NODE_DEFAULTS
+    has_counterfactuals = subject.task.main.prompts.has_counterfactuals
+    defaults = default_methods(_is_edges(subject.circuit), has_counterfactuals)
     return spec.model_copy(
         update={
             "model": subject.model.spec,

@@ -13,6 +13,7 @@ from circuitaudit.tasks.encode import EncodedTask
 from circuitaudit.tasks.load import load_corpus, load_task
 from circuitaudit.tasks.prompts import Prompts
 from circuitaudit.tasks.source import PromptSource, table_columns
+from circuitaudit.tasks.split import DEFAULT_SHARE
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +50,16 @@ class Inputs:
         tasks: dict[str, TaskSpec],
         models: Models,
         most_prompts: int | None = None,
+        seed: int = 0,
     ) -> None:
+        self._seed = seed
         self._most = most_prompts
         self._folder = folder
         self._models = models
         self.tasks = dict(tasks)  # grows by those that claims name directly
 
-    def task(self, name: str, model: Model) -> ResolvedTask:
+    def task(self, name: str, model: Model, needs_discovery: bool = False) -> ResolvedTask:
+        """With `needs_discovery`, a file that has no split is split, and a note says so."""
         if name not in self.tasks:
             if name not in BUILTIN_TASKS and not self._looks_like_a_file(name):
                 choices = [*self.tasks, *BUILTIN_TASKS]
@@ -63,14 +67,18 @@ class Inputs:
             self.tasks[name] = (
                 TaskSpec(builtin=name) if name in BUILTIN_TASKS else TaskSpec(file=name)
             )
-        return self._folder.once(
-            ("task", name, *_tokenising(model)), lambda: self._task(name, model)
-        )
-
-    def _task(self, name: str, model: Model) -> ResolvedTask:
         spec = self.tasks[name]
+        key = ("task", name, *_tokenising(model))
+        task = self._folder.once(key, lambda: self._task(name, spec, model))
+        if task.encoded.has_split or not needs_discovery:
+            return task
+        split = spec.model_copy(update={"discovery": DEFAULT_SHARE})
+        return self._folder.once((*key, "split"), lambda: self._task(name, split, model))
+
+    def _task(self, name: str, spec: TaskSpec, model: Model) -> ResolvedTask:
         located = spec.model_copy(update={"file": spec.file and str(self._folder.path(spec.file))})
-        encoded = load_task(located, self._models.tokenizer(model), model.shape, self._most)
+        tokenizer = self._models.tokenizer(model)
+        encoded = load_task(located, tokenizer, model.shape, self._most, self._seed)
         self._folder.record(spec.file)
 
         def prompt_set(prompts: Prompts, label: str, counterfactual: str | None) -> PromptSet:
@@ -80,6 +88,7 @@ class Inputs:
                 most=self._most,
                 task=located,
                 counterfactual=counterfactual,
+                split_seed=self._seed,
             )
             return self._prompt_set(prompts, label, source, model)
 
@@ -117,4 +126,5 @@ class Inputs:
 
 
 def _tokenising(model: Model) -> tuple[object, ...]:
-    return model.tokenizer_digest, model.shape.context, model.shape.vocabulary
+    shape = model.shape
+    return model.tokenizer_digest, shape.model_type, shape.context, shape.vocabulary

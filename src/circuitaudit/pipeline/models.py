@@ -93,7 +93,7 @@ class Models:
     def __init__(self, base: Path, digests: FileDigests | None) -> None:
         self._base, self._digests = base, digests
         self._resolved: dict[ModelSpec, Model | AuditError] = {}
-        self._tokenizers: dict[str, Tokenizer] = {}
+        self._tokenizers: dict[tuple[str, str], Tokenizer] = {}
 
     def resolve(self, spec: ModelSpec) -> Model:
         if spec not in self._resolved:
@@ -106,13 +106,14 @@ class Models:
         return found
 
     def tokenizer(self, model: Model) -> Tokenizer:
-        if model.tokenizer_digest not in self._tokenizers:
-            self._tokenizers[model.tokenizer_digest] = (
+        key = model.tokenizer_digest, model.shape.model_type  # which chooses the tokenizer's class
+        if key not in self._tokenizers:
+            self._tokenizers[key] = (
                 Tokenizer.load(model.folder)
                 if model.folder
                 else Tokenizer(toy.toy_tokenizer(), bos=None)
             )
-        return self._tokenizers[model.tokenizer_digest]
+        return self._tokenizers[key]
 
     def _named(self, spec: ModelSpec) -> Model:
         name = spec.name or ""

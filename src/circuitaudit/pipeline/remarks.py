@@ -15,7 +15,8 @@ PUBLISHED_SHAPE = ("gpt2", 12, 12)
 
 def cautions(claim: ResolvedClaim) -> Iterator[str]:
     task, shape = claim.subject.task, claim.subject.model.shape
-    if not task.encoded.held_out:
+    # A proposed circuit was found on the discovery rows alone.
+    if not (task.encoded.held_out or claim.spec.circuit.propose):
         yield (
             "The prompts are not declared held out from those that the circuit was found on (by a "
             "`split` column, or `held_out: true`)."
@@ -35,14 +36,19 @@ def cautions(claim: ResolvedClaim) -> Iterator[str]:
                 "to beat."
             )
     for each in [task, *(other for _, other in claim.controls)]:
+        yield from (f"{each.name}: {caution}" for caution in each.encoded.cautions)
         if each.encoded.dropped:
             yield f"{each.name}: {counted(each.encoded.dropped, 'pair')} of unequal length dropped."
-        groups = Counter(row.group for row in each.main.prompts.rows)
+        prompts = each.main.prompts
+        # With no counterfactuals, a donor may be of any length.
+        by_length = prompts.has_counterfactuals or "mean_clean" in claim.methods
+        groups = Counter(row.group if by_length else row.template for row in prompts.rows)
         small = sum(size for size in groups.values() if size < SMALLEST_GROUP)
         if small and GROUPED_METHODS.intersection(claim.methods):
+            kind = "mean groups (one template and token count)" if by_length else "templates"
             yield (
-                f"{each.name}: {small} of {groups.total()} prompts are in mean groups (one "
-                f"template and token count) of under {SMALLEST_GROUP} rows."
+                f"{each.name}: {small} of {groups.total()} prompts are in {kind} of under "
+                f"{SMALLEST_GROUP} rows."
             )
     if claim.spec.circuit.propose:
         yield "The circuit was proposed, by each node's effect on the discovery rows."

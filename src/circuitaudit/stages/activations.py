@@ -1,8 +1,13 @@
 """Caches the value of every part on one shard of prompts, and scores the intact model."""
 
+from typing import TYPE_CHECKING
+
 from circuitaudit.engine.intervention import Side, intact
-from circuitaudit.stages.measuring import ModelStage, score_table, scores_of, stored_prompts
+from circuitaudit.stages.measuring import ModelStage, Values, score_table, scores_of, stored_prompts
 from circuitaudit.stages.stage import Job
+
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
 
 BASELINES = {"intact": intact(), "counterfactual": intact("counterfactual")}
 
@@ -33,10 +38,25 @@ class Activations(ModelStage):
         sides: list[Side] = ["prompt"] if prompts.is_corpus else ["prompt", "counterfactual"]
         tensors = cache.record(backend, rows, sides, self.model.batch_tokens)
         runner = Runner(backend, prompts, rows, tensors, batch_tokens=self.model.batch_tokens)
-        scores = {} if prompts.is_corpus else scores_of(runner, BASELINES)
+        scores = intact_scores(runner)
         with job.writing("activations") as partial:
             save_file(tensors, partial)
         del runner, tensors
         is_first = self.rows[0] == 0
         weights = fingerprint(read_weights(self.model.checked_folder())) if is_first else ""
         job.write_tables(scores=score_table(scores, range(*self.rows)).assign(weights=weights))
+
+
+def intact_scores(runner: "Runner") -> dict[str, Values]:
+    """By the name of the run. One that has no meaning for these prompts is left out."""
+    from circuitaudit.engine.readers import Correct, OtherSpelling
+
+    prompts = runner.prompts
+    if prompts.is_corpus:
+        return {}
+    scores = scores_of(runner, BASELINES if prompts.has_counterfactuals else {"intact": intact()})
+    if prompts.has_foils:
+        (scores["correct"],) = runner.measure([intact()], Correct)
+    if any(row.other_spelling for row in prompts.rows):
+        (scores["other_spelling"],) = runner.measure([intact()], OtherSpelling)
+    return scores

@@ -39,7 +39,7 @@ def token_losses(
     places = [
         (prompt_id, position, position >= len(row.tokens))
         for prompt_id, row in zip(ids, runner.rows, strict=True)
-        for position in range(1, len(row.tokens) + (len(row.answer[0]) if row.answer else 0))
+        for position in range(1, len(row.tokens) + row.answer_steps)
     ]
     table = pd.DataFrame(places, columns=["prompt_id", "position", "is_answer"])
     return table.assign(ce_full=full, ce_ablated=ablated)

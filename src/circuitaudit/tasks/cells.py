@@ -1,18 +1,27 @@
 """What one cell of a prompt file means."""
 
+import ast
+import json
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 
 from circuitaudit.errors import AuditError
-from circuitaudit.tasks.rows import Answer, Split
+from circuitaudit.tasks.rows import Answer, Conversation, Split
+from circuitaudit.tasks.spacing import TRAILING_SPACE
 
-TRAILING_SPACE = " \t\u00a0"  # a line break at the end of a prompt is part of it
 YEARS = tuple(f"{year:02}" for year in range(100))
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:\.0+)?")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# As Python writes a list or a tuple, and as NumPy writes an array, without commas.
+_LIST_OF_WORDS = re.compile(rf"\[(?:\s*(?:{_QUOTED}),?)+\s*\]|\((?:\s*(?:{_QUOTED}),?)+\s*\)")
+_LIST_OF_NUMBERS = re.compile(r"\[[0-9\s,]+\]")
+_LIST_OF_MESSAGES = re.compile(r"""\[\s*\{\s*['"](?:role|content)['"]\s*:""")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -24,8 +33,16 @@ def text(cell: object) -> str:
     return typed
 
 
-def prompt(cell: object) -> str:
-    return text(cell).rstrip(TRAILING_SPACE)
+def label(cell: object) -> str:
+    """A name for a group of rows, which may be of any plain type."""
+    is_plain = isinstance(cell, bool) or (isinstance(cell, float) and cell % 1 > 0)
+    return str(cell) if is_plain else text(cell).strip()
+
+
+def prompt(cell: object) -> str | Conversation:
+    if isinstance(cell, str) and _LIST_OF_MESSAGES.match(cell.lstrip()):
+        cell = _literal(cell.strip())
+    return _conversation(cell) if isinstance(cell, list) else text(cell)
 
 
 def whole_number(cell: object) -> int:
@@ -38,10 +55,10 @@ def whole_number(cell: object) -> int:
 def offset(cell: object, prompt: str | None) -> int:
     """A `prompt` of None is one whose own fault is already reported."""
     number = whole_number(cell)
-    if prompt is not None and number >= len(prompt):
+    length = None if prompt is None else len(prompt.rstrip(TRAILING_SPACE))
+    if length is not None and number >= length:
         raise AuditError(
-            f"offset {number} is outside the prompt. Count its characters from 0 to "
-            f"{len(prompt) - 1}."
+            f"offset {number} is outside the prompt. Count its characters from 0 to {length - 1}."
         )
     return number
 
@@ -53,15 +70,38 @@ def split(cell: object) -> Split:
     return "test" if typed.lower() == "test" else "discovery"
 
 
-def words(cell: object, prefix: str | None) -> tuple[Answer, ...]:
-    """With a `prefix` of None, each member keeps its own spaces."""
-    if prefix is None:
-        return _distinct([_as_typed(member) for member in _members(cell, split_text=False)])
-    return _distinct([prefix + text(member).strip() for member in _members(cell)])
+def words(cell: object, keep_spaces: bool) -> tuple[Answer, ...]:
+    if keep_spaces:
+        return _distinct([_as_typed(member) for member in members(cell, split_text=False)])
+    return _distinct([text(member).strip() for member in members(cell)])
 
 
 def token_ids(cell: object) -> tuple[Answer, ...]:
-    return _distinct([whole_number(member) for member in _members(cell)])
+    if is_list_of_numbers(cell):
+        cell = re.findall("[0-9]+", str(cell))
+    return _distinct([whole_number(member) for member in members(cell)])
+
+
+def is_list_of_words(cell: object) -> bool:
+    """Whether a list was written into the cell as text, as pandas does in a CSV file."""
+    return isinstance(cell, str) and bool(_LIST_OF_WORDS.fullmatch(cell.strip()))
+
+
+def is_list_of_numbers(cell: object) -> bool:
+    return isinstance(cell, str) and bool(_LIST_OF_NUMBERS.fullmatch(cell.strip()))
+
+
+def members(cell: object, *, split_text: bool = True) -> Sequence[object]:
+    found: Sequence[object]
+    if isinstance(cell, list):
+        found = cell
+    elif is_list_of_words(cell):
+        found = [_literal(quoted) for quoted in re.findall(_QUOTED, str(cell))]
+    else:
+        found = text(cell).split("|") if split_text else [text(cell)]
+    if not found or any(_as_typed(member) == "" for member in found):
+        raise AuditError("the set is empty or has an empty member. Write it as in Mary|Anna.")
+    return found
 
 
 def start_year(cell: object, prompt: str | None) -> int:
@@ -95,15 +135,29 @@ def _as_typed(cell: object) -> str:
     raise AuditError(f"{cell!r:.40} is not text, and has no one spelling. Store it as text.")
 
 
-def _members(cell: object, *, split_text: bool = True) -> Sequence[object]:
-    members: Sequence[object]
-    if isinstance(cell, list):
-        members = cell
-    else:
-        members = text(cell).split("|") if split_text else [text(cell)]
-    if not members or any(_as_typed(member) == "" for member in members):
-        raise AuditError("the set is empty or has an empty member. Write it as in Mary|Anna.")
-    return members
+def _literal(typed: str) -> object:
+    """JSON, or what Python prints. It is parsed, never run."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(typed)
+    raise AuditError(f"{typed!r:.40} is neither JSON nor a Python list. Write it as JSON.")
+
+
+def _conversation(messages: Sequence[object]) -> Conversation:
+    turns = []
+    for message in messages:
+        given = {k: v for k, v in message.items() if v} if isinstance(message, dict) else {}
+        if given.keys() != {"role", "content"}:
+            raise AuditError(
+                f"the message {message!r:.60} needs a `role` and a `content`, and nothing else."
+            )
+        turns.append((text(given["role"]).strip().lower(), text(given["content"])))
+    roles = [role for role, _ in turns]
+    if unknown := [role for role in roles if role not in ROLES]:
+        raise AuditError(f"{unknown[0]!r:.40} is not a role. Write one of {', '.join(ROLES)}.")
+    if "user" not in roles:
+        raise AuditError("no message has the role user. Add one.")
+    return Conversation(tuple(turns))
 
 
 def _distinct(members: Sequence[Answer]) -> tuple[Answer, ...]:

@@ -1,14 +1,18 @@
 """Tokenises a task, and refuses the rows that would give a wrong number."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.models.shape import Shape
 from circuitaudit.models.tokenizer import Tokenizer
+from circuitaudit.tasks.bos import Start, start_of
 from circuitaudit.tasks.prompts import Choice, Prompt, Prompts, Tokens
-from circuitaudit.tasks.rows import Answer, Row, Task, Text
+from circuitaudit.tasks.rows import Answer, Conversation, Row, Task, Text
+from circuitaudit.tasks.spacing import other_spelling
 
-IDS_IN_PROMPTS = 0.9  # the share of rows in which a file's token ids must be found
+NO_COUNTERFACTUAL = "none"  # the name of the one test set of a task that has none
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,9 @@ class EncodedTask:
     discovery: Prompts
     dropped: int  # pairs of unequal length
     held_out: bool
+    has_split: bool
     assumed: tuple[str, ...]
+    cautions: tuple[str, ...]
 
     @property
     def main(self) -> Prompts:
@@ -29,16 +35,16 @@ def encode_task(
     tokenizer: Tokenizer,
     shape: Shape,
     *,
+    bos: bool | None = None,
+    align: bool = False,
     drop_unequal: bool = False,
-    trust_token_ids: bool = False,
 ) -> EncodedTask:
-    if task.bos and tokenizer.bos is None:
-        raise AuditError("the task adds BOS, but the tokenizer has none. Set `bos: false`.")
-    encoder = _Encoder(tokenizer, shape, task.bos, drop_unequal)
-    if task.foreign_ids:
-        _check_foreign_ids(task, encoder, trust_token_ids)
+    """The task's chat turns are already rendered, and its answers have their prefix."""
+    start = start_of(task, bos, tokenizer)
+    encoder = _Encoder(task, tokenizer, shape, start, align, drop_unequal)
+    names = list(task.rows[0].counterfactuals)
     problems = Problems()
-    test: dict[str, list[Prompt]] = {name: [] for name in task.rows[0].counterfactuals}
+    test: dict[str, list[Prompt]] = {name: [] for name in names or [NO_COUNTERFACTUAL]}
     discovery, dropped = [], 0
     for row in task.rows:
         with problems.at(row.where):
@@ -52,81 +58,115 @@ def encode_task(
     problems.raise_any()
     scored = next(iter(test.values()))
     if not scored:
-        raise AuditError(f"no test row is left after dropping {dropped} pairs of unequal length.")
+        raise AuditError(
+            f"no test row is left after dropping {dropped} pairs of unequal length. Set "
+            "`align: true` in place of `drop_unequal`."
+        )
     if len({prompt.cluster for prompt in scored}) == 1 and scored[0].cluster is not None:
         raise AuditError("all test rows are in one cluster: no interval exists. Remove the column.")
 
     def ordered(rows: list[Prompt]) -> Prompts:
-        return Prompts(tuple(sorted(rows, key=lambda prompt: prompt.content)), task.metric)
+        by_content = sorted(rows, key=lambda prompt: prompt.content)
+        return Prompts(tuple(by_content), task.metric, has_counterfactuals=bool(names))
 
-    tests = {name: ordered(rows) for name, rows in test.items()}
-    return EncodedTask(tests, ordered(discovery), dropped, task.held_out, task.assumed)
+    return EncodedTask(
+        test={name: ordered(rows) for name, rows in test.items()},
+        discovery=ordered(discovery),
+        dropped=dropped,
+        held_out=task.held_out,
+        has_split=task.has_split,
+        assumed=(*task.assumed, *_notes(encoder, scored)),
+        cautions=tuple(_cautions(task, tokenizer, scored)),
+    )
 
 
 class _Encoder:
-    def __init__(self, tokenizer: Tokenizer, shape: Shape, bos: bool, drop_unequal: bool) -> None:
-        self.tokenizer, self.shape, self.drop_unequal = tokenizer, shape, drop_unequal
-        self.start: Tokens = (tokenizer.bos,) if bos and tokenizer.bos is not None else ()
+    def __init__(
+        self,
+        task: Task,
+        tokenizer: Tokenizer,
+        shape: Shape,
+        start: Start,
+        align: bool,
+        drop_unequal: bool,
+    ) -> None:
+        self.tokenizer, self.shape, self.start = tokenizer, shape, start
+        self.align, self.drop_unequal = align, drop_unequal
+        self.respells = task.is_rendered or not task.is_builtin
+        self.already_counted: list[str] = []  # members of sets that were left out
         self._answers: dict[tuple[Tokens, str], Tokens] = {}
 
     def encode(self, row: Row) -> list[Prompt]:
         """One prompt for each counterfactual, or none if the row is dropped."""
-        tokens = self.tokens(row.prompt)
-        others = {name: self.tokens(text) for name, text in row.counterfactuals.items()}
-        for name, other in others.items():
-            if len(other) != len(tokens):
+        bare = self._bare_tokens(row.prompt)
+        tokens = self.start.before(bare)
+        others = []
+        for name, counterfactual in row.counterfactuals.items():
+            other = self.start.before(self._bare_tokens(counterfactual))
+            if len(other) != len(tokens) and not self.align:
                 if self.drop_unequal:
                     return []
                 raise AuditError(
-                    f"the prompt has {len(tokens)} tokens and its {name} has {len(other)}. Reword "
-                    "one, or set `drop_unequal: true` on the task."
+                    f"the prompt has {len(tokens)} tokens and its {name} has {len(other)}. Set "
+                    "`align: true` on the task, reword one, or set `drop_unequal: true`."
                 )
-        text = row.prompt if isinstance(row.prompt, str) else self.tokenizer.text(row.prompt)
+            others.append(other)
+        text = row.prompt if isinstance(row.prompt, str) else self.tokenizer.text(bare)
         answer, foil = (self._choice(side, text, tokens) for side in (row.answers, row.foils))
         if shared := set(answer) & set(foil):
             raise AuditError(
                 f"the answer equals the foil, {self.tokenizer.text(min(shared))!r}. Change one."
             )
-        members = [*answer, *foil]
-        longest = len(tokens) + max(map(len, members)) - 1
+        self._check_fit([tokens, *others], [*answer, *foil])
+        positions = self._positions(row, text, len(tokens), added=len(tokens) - len(bare))
+        respelt = self._respelt(row.answers, answer, text, tokens)
+        return [
+            Prompt(
+                tokens,
+                other,
+                answer,
+                foil,
+                row.template,
+                row.cluster,
+                positions,
+                text,
+                other_spelling=respelt,
+                labels=row.labels,
+            )
+            for other in others or [tokens]
+        ]
+
+    def _bare_tokens(self, text: Text) -> Tokens:
+        assert not isinstance(text, Conversation)
+        tokens = self.tokenizer.ids(text) if isinstance(text, str) else text
+        if not tokens:
+            raise AuditError(f"{text!r} has no tokens. Fill it in.")
+        return tokens
+
+    def _check_fit(self, texts: list[Tokens], members: list[Tokens]) -> None:
+        longest = max(map(len, texts)) + max(map(len, members), default=1) - 1
         if longest > self.shape.context:
             raise AuditError(
                 f"{longest} tokens are past the model's context length of {self.shape.context}. "
                 "Shorten the prompt."
             )
-        if max(map(max, [tokens, *others.values(), *members])) >= self.shape.vocabulary:
+        if max(map(max, [*texts, *members])) >= self.shape.vocabulary:
             raise AuditError("the tokenizer gives a token that the model lacks. Do they match?")
-        positions = self._positions(row, text, len(tokens))
-        return [
-            Prompt(tokens, other, answer, foil, row.template, row.cluster, positions, text)
-            for other in others.values()
-        ]
-
-    def tokens(self, text: Text) -> Tokens:
-        """The one place that adds BOS."""
-        tokens = self.tokenizer.ids(text) if isinstance(text, str) else text
-        if not tokens:
-            raise AuditError(f"{text!r} has no tokens. Fill it in.")
-        if self.start and tokens[:1] == self.start:
-            raise AuditError(
-                f"the text already begins with BOS ({self.tokenizer.text(self.start)}), and the "
-                "task adds one. Remove it, or set `bos: false`."
-            )
-        return self.start + tokens
 
     def _choice(self, answers: tuple[Answer, ...], text: str, tokens: Tokens) -> Choice:
-        members = [self._answer(answer, text, tokens) for answer in answers]
-        for answer, member in zip(answers, members, strict=True):
+        members = {self._answer(answer, text, tokens): answer for answer in answers}
+        for member, answer in members.items():
             if not member or self.tokenizer.unknown in member:
                 raise AuditError(f"the tokenizer has no token for the answer {answer!r}.")
-            if len(members) > 1 and len(member) > 1:
-                raise AuditError(
-                    f"{answer!r} is {len(member)} tokens, but each member of a set must be one. "
-                    "Remove it, or check `answer_prefix`."
-                )
-        if len(set(members)) < len(members):
+        if len(members) < len(answers):
             raise AuditError("two members of a set are the same token. Keep one.")
-        return tuple(sorted(members))
+        kept: list[Tokens] = []
+        for member in sorted(members):  # which puts a member right before those that it begins
+            if kept and member[: len(kept[-1])] == kept[-1]:
+                self.already_counted.append(f"{members[member]!r} after {members[kept[-1]]!r}")
+            else:
+                kept.append(member)
+        return tuple(kept)
 
     def _answer(self, answer: Answer, text: str, tokens: Tokens) -> Tokens:
         if isinstance(answer, int):
@@ -136,41 +176,59 @@ class _Encoder:
             self._answers[key] = self.tokenizer.continuation(text, answer)
         return self._answers[key]
 
-    def _positions(self, row: Row, text: str, length: int) -> dict[str, int]:
+    def _respelt(
+        self, answers: tuple[Answer, ...], choice: Choice, text: str, tokens: Tokens
+    ) -> Tokens:
+        """The first tokens that the answers would have with, or without, their leading space."""
+        firsts: set[int] = set()
+        for answer in answers if self.respells else ():
+            if isinstance(answer, str):
+                with suppress(AuditError):
+                    firsts.update(self._answer(other_spelling(answer), text, tokens)[:1])
+        firsts -= {member[0] for member in choice}
+        known = range(self.shape.vocabulary)
+        return tuple(sorted(t for t in firsts if t in known and t != self.tokenizer.unknown))
+
+    def _positions(self, row: Row, text: str, length: int, added: int) -> dict[str, int]:
         found = dict(row.token_positions)
         if row.character_positions:
             at = self.tokenizer.token_at(text, list(row.character_positions.values()))
             found |= zip(row.character_positions, at, strict=True)
         for name, index in found.items():
-            if not 0 <= index < length - len(self.start):
+            if not 0 <= index + added < length:
                 raise AuditError(f"position {name} (token {index}) is outside its prompt.")
-        return {name: index + len(self.start) for name, index in found.items()}
+        return {name: index + added for name, index in found.items()}
 
 
-def _check_foreign_ids(task: Task, encoder: _Encoder, trusted: bool) -> None:
-    """Another tokenizer's ids may well be in range, so look for them in the prompts too."""
-    tokenizer = encoder.tokenizer
-    mend = (
-        "The ids seem to belong to another tokenizer. Write the answers as text in `answer` and "
-        "`foil` columns, or name the model that they were made for"
-    )
-    strays = []
-    for row in task.rows:
-        ids = [answer for answer in (*row.answers, *row.foils) if isinstance(answer, int)]
-        if not all(0 <= token < tokenizer.size for token in ids):
-            raise AuditError(
-                f"{row.where}: the token ids {ids} are not all among this tokenizer's "
-                f"{tokenizer.size:,}. {mend}."
-            )
-        texts = [row.prompt, *row.counterfactuals.values()]
-        seen = {token for text in texts if isinstance(text, str) for token in tokenizer.ids(text)}
-        if not seen.intersection(ids):
-            strays.append((row, ids))
-    if not trusted and len(strays) > (1 - IDS_IN_PROMPTS) * len(task.rows):
-        row, ids = strays[0]
-        words = " and ".join(repr(tokenizer.piece(token)) for token in ids)
-        raise AuditError(
-            f"{row.where}: this tokenizer reads the token ids as {words}, which are not in the "
-            f"prompt; so in {len(strays)} of {len(task.rows)} rows. {mend}. If these are the right "
-            "answers, set `trust_token_ids: true` on the task."
+def _notes(encoder: _Encoder, scored: list[Prompt]) -> Iterator[str]:
+    if encoder.start.note:
+        yield encoder.start.note
+    if unequal := sum(len(row.tokens) != len(row.counterfactual) for row in scored):
+        yield (
+            f"{unequal} of {len(scored)} pairs differ in token count, and are aligned at their "
+            "shared start and at their ending."
+        )
+    if left_out := encoder.already_counted:
+        yield (
+            "A member of a set that begins with another member's tokens is already counted, and "
+            f"is left out ({len(left_out)} in all; first: {left_out[0]})."
+        )
+
+
+def _cautions(task: Task, tokenizer: Tokenizer, scored: list[Prompt]) -> Iterator[str]:
+    start = tokenizer.start
+    if not task.is_rendered and any(row.tokens[: len(start)] != start for row in scored):
+        yield (
+            "`bos: false` leaves out the BOS that the model's tokenizer adds, and such models "
+            "often fail without it."
+        )
+    if not task.rows[0].counterfactuals:
+        yield (
+            "With no counterfactuals, the other prompts stand in for them. A `counterfactual` "
+            "column would give a sharper test."
+        )
+    if task.metric == "kl":
+        yield (
+            "Under `metric: kl` any model does the task: it measures how the model tells the two "
+            "texts apart, not whether it answers rightly."
         )

@@ -23,43 +23,66 @@ def read_json_lines(text: str, path: Path, problems: Problems) -> Table:
 
 
 def read_json(text: str, path: Path, problems: Problems) -> tuple[Table, object]:
-    """The rows, and the file's `word_idxs` if it has any."""
+    """The rows, and the file's `word_idxs` if it has any. The content tells the layout."""
+    if _is_json_lines(text, path):
+        return read_json_lines(text, path, problems), None
     with problems.at(str(path)):
         document = parse_json(text)
-        parts: dict[str, Any] = document if isinstance(document, dict) else {"prompts": document}
-        if not isinstance(parts.get("prompts"), list):
-            raise AuditError(
-                "expected `prompts`, a list of {clean, corrupt, answers, wrong_answers}. A file "
-                "with one row a line needs the extension .jsonl."
-            )
+        rows = _rows_in(document)
     problems.raise_any()
-    rows = within_row_limit(_numbered(parts["prompts"], path), path)
-    return _table(rows, path, problems), parts.get("word_idxs")
+    table = _table(within_row_limit(_numbered(rows, path), path), path, problems)
+    return table, document.get("word_idxs") if isinstance(document, dict) else None
 
 
 def read_word_indices(word_idxs: object) -> tuple[dict[str, int], list[str]]:
-    """Token positions by name, and a sentence for each thing that was taken for granted."""
+    """Token indices by name, and a sentence for each that is renamed or left out."""
     if not word_idxs:
         return {}, []
     if not isinstance(word_idxs, Mapping):
         raise AuditError("expected a map from each name to a token index.")
     problems = Problems()
-    positions: dict[str, int] = {}
-    notes = ["The positions in `word_idxs` are token indices counted without BOS."]
+    indices: dict[str, int] = {}
+    notes = []
     for given, index in word_idxs.items():
-        # auto-circuit's own IOI files have `end` and `S1+1`, and should run as they are.
+        # auto-circuit's own files have names such as `S1+1`, and should run as they are.
         name = given.replace("+", "_plus_")
+        if not POSITION_NAME.fullmatch(name) or (name != given and name in word_idxs):
+            notes.append(
+                f"Position {given!r:.40} is left out. To use it, give it a name of its own in "
+                "letters, digits, _ and -."
+            )
+            continue
         with problems.at(repr(given)):
-            if name == "end":
-                notes.append("`end` in `word_idxs` is not read: `end` is each prompt's last token.")
-            elif not POSITION_NAME.fullmatch(name) or name in positions:
-                raise AuditError("give the position a name of its own in letters, digits, _ and -.")
-            else:
-                positions[name] = whole_number(index)
+            indices[name] = whole_number(index)
         if name != given:
             notes.append(f"Position `{given}` is called `{name}`, since + joins positions.")
     problems.raise_any()
-    return positions, notes
+    return indices, notes
+
+
+def _is_json_lines(text: str, path: Path) -> bool:
+    first, _, rest = text.strip().partition("\n")
+    if path.suffix.lower() != ".json":
+        return not first.startswith("[")
+    return bool(rest) and first.startswith("{") and first.rstrip().endswith("}")
+
+
+def _rows_in(document: object) -> Iterable[object]:
+    if isinstance(document, list):
+        return document
+    parts: dict[str, Any] = document if isinstance(document, dict) else {}
+    if isinstance(parts.get("prompts"), list):
+        return list(parts["prompts"])
+    if parts and all(isinstance(column, dict) for column in parts.values()):
+        # What DataFrame.to_json writes by default: each column maps the index to its cells.
+        index = dict.fromkeys(key for column in parts.values() for key in column)
+        return ({name: column.get(key) for name, column in parts.items()} for key in index)
+    if any(isinstance(cell, str) for cell in parts.values()):
+        return [parts]
+    raise AuditError(
+        "expected `prompts`, a list of {clean, corrupt, answers, wrong_answers}; or a list of "
+        "rows; or one row on each line."
+    )
 
 
 def _numbered(rows: Iterable[object], path: Path) -> Iterator[tuple[str, object]]:

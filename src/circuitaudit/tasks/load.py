@@ -12,43 +12,82 @@ from circuitaudit.models.shape import Shape
 from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.study import limits
 from circuitaudit.study.task import TaskSpec
+from circuitaudit.tasks import chat, token_ids
+from circuitaudit.tasks.bos import Start
 from circuitaudit.tasks.builtin import generate
 from circuitaudit.tasks.encode import EncodedTask, encode_task
 from circuitaudit.tasks.files import read_task
 from circuitaudit.tasks.prompts import Prompt, Prompts
+from circuitaudit.tasks.rows import Task
+from circuitaudit.tasks.spacing import spaced
+from circuitaudit.tasks.split import with_discovery_rows
 
-WINDOW = 128
+WINDOW = 128  # tokens, BOS included
 
 
 def load_task(
-    spec: TaskSpec | Mapping[str, Any], tokenizer: Tokenizer, shape: Shape, most: int | None = None
+    spec: TaskSpec | Mapping[str, Any],
+    tokenizer: Tokenizer,
+    shape: Shape,
+    most: int | None = None,
+    split_seed: int = 0,
 ) -> EncodedTask:
     """The `file` of `spec` is an absolute path. Each set keeps at most `most` rows."""
     if not isinstance(spec, TaskSpec):
-        spec = TaskSpec(**{**spec, "file": spec["file"] and str(spec["file"])})
-    if spec.builtin:
-        task = generate(spec.builtin, tokenizer, spec.prompts, spec.seed)
-        task = replace(task, **spec.model_dump(include={"bos", "metric"}, exclude_none=True))
-    else:
-        keys = {"bos", "metric", "answer_prefix", "held_out", "columns"}
-        task = read_task(Path(spec.file or ""), **spec.model_dump(include=keys))
+        spec = TaskSpec(**{**spec, "file": spec.get("file") and str(spec["file"])})
+    task = _source_rows(spec, tokenizer)
+    if spec.discovery:
+        task = with_discovery_rows(task, spec.discovery, split_seed)
+    if spec.chat or chat.has_messages(task):
+        task = chat.rendered(task, spec.chat, tokenizer.chat_template)
+    has_words = task.spacing != "none" and not task.is_builtin
+    task = spaced(task, spec.answer_prefix, tokenizer)
+    if task.foreign_ids:
+        token_ids.check_foreign_ids(task, tokenizer, spec.trust_token_ids)
+    elif has_words:
+        token_ids.refuse_ids_as_words(task, tokenizer)
+    task = token_ids.with_word_indices(task, tokenizer)
     encoded = encode_task(
-        task, tokenizer, shape, drop_unequal=spec.drop_unequal, trust_token_ids=spec.trust_token_ids
+        task, tokenizer, shape, bos=spec.bos, align=spec.align, drop_unequal=spec.drop_unequal
     )
     test = {name: _thinned(prompts, most) for name, prompts in encoded.test.items()}
     return replace(encoded, test=test, discovery=_thinned(encoded.discovery, most))
 
 
+def _source_rows(spec: TaskSpec, tokenizer: Tokenizer) -> Task:
+    if spec.builtin:
+        task = generate(spec.builtin, tokenizer, spec.prompts, spec.seed)
+        return replace(task, metric=spec.metric or task.metric)
+    task = read_task(
+        Path(spec.file or ""),
+        metric=spec.metric,
+        held_out=spec.held_out,
+        columns=spec.columns,
+        breakdown=spec.breakdown or (),
+        distinct_templates=spec.distinct_templates,
+    )
+    if spec.keep == "correct" and not task.rows[0].foils:
+        raise AuditError(
+            "`keep: correct` keeps the rows whose answer beats the foil, so it needs `answer` and "
+            "`foil` columns. Add them, or remove `keep`."
+        )
+    return task
+
+
 def load_corpus(path: Path, tokenizer: Tokenizer, shape: Shape, most: int | None = None) -> Prompts:
-    """Consecutive windows with no BOS. The last may be short."""
+    """Consecutive windows, each with BOS if the tokenizer adds it. The last may be short."""
     tokens = tokenizer.ids(limits.read_text(path, limits.CORPUS_BYTES))
     if len(tokens) < 2:
         raise AuditError(f"{path}: a corpus needs at least two tokens of text.")
-    size = min(WINDOW, shape.context)
-    # A last window of one token would predict nothing.
-    windows = [tokens[start : start + size] for start in range(0, len(tokens) - 1, size)]
-    rows = tuple(Prompt(window, window, text=tokenizer.text(window)) for window in windows)
-    return _thinned(Prompts(rows), most)
+    start = Start(tokenizer.start)
+    size = min(WINDOW, shape.context) - len(start.tokens)
+    rows = []
+    for first in range(0, len(tokens), size):
+        text = tokens[first : first + size]
+        window = start.before(text)
+        if len(window) > 1:  # a window of one token would predict nothing
+            rows.append(Prompt(window, window, text=tokenizer.text(text)))
+    return _thinned(Prompts(tuple(rows)), most)
 
 
 def _thinned(prompts: Prompts, most: int | None) -> Prompts:

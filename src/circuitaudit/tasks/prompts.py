@@ -36,6 +36,7 @@ class Prompt:
     cluster: str | None = None
     positions: Mapping[str, int] = field(default_factory=dict)
     text: str = ""
+    other_spelling: Tokens = ()  # the answer's first tokens, were its leading space otherwise
     # Its values in the `breakdown` columns. They are not stored, so no model job depends on them.
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -54,10 +55,22 @@ class Prompt:
         """What is fed after the prompt in each of its sequences: for answers, then for foils."""
         return self.answer_continuations + _continuations(self.foil)
 
+    def sequence_of(self, member: Tokens, is_foil: bool) -> int:
+        """Which of its sequences predicts a member of the answer or of the foil."""
+        if len(member) == 1:
+            return 0
+        first = len(self.answer_continuations) if is_foil else 0
+        return self.continuations.index(member[:-1], first)
+
     @property
     def size(self) -> int:
         """Tokens in all its sequences."""
         return sum(len(self.tokens) + len(more) for more in self.continuations)
+
+    @property
+    def answer_steps(self) -> int:
+        """How many predictions cross-entropy counts in the answer. A set is one."""
+        return len(self.answer[0]) if len(self.answer) == 1 else min(len(self.answer), 1)
 
     @property
     def mirrored(self) -> "Prompt":
@@ -108,6 +121,10 @@ class Prompts:
     def has_foils(self) -> bool:
         """Whether an answer can beat a foil, which accuracy and `keep` need."""
         return bool(self.rows[0].foil)
+
+    @property
+    def has_contrast(self) -> bool:
+        return any(row.tokens != row.counterfactual for row in self.rows)
 
     def digest(self) -> str:
         return digest(self.metric, [row.content for row in self.rows])

@@ -1,12 +1,15 @@
 """Turns the records of a prompt file into checked rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from circuitaudit.errors import AuditError, Problems
+from circuitaudit.study import limits
 from circuitaudit.tasks import cells
 from circuitaudit.tasks.columns import POSITION, Layout
-from circuitaudit.tasks.rows import Answer, Row
+from circuitaudit.tasks.rows import Answer, Conversation, Row, Text
+from circuitaudit.tasks.spacing import trimmed
 from circuitaudit.tasks.tables import Record
 
 Value = TypeVar("Value")
@@ -20,13 +23,14 @@ class RowReader:
         self.layout = layout
         self.problems = problems
 
-    def row(self, prefix: str | None, token_positions: Mapping[str, int]) -> Row:
+    def row(self, keep_spaces: bool) -> Row:
         """Blanks stand in for faulty cells, which `problems` then holds."""
         prompt = self._cell(self.layout.prompt, cells.prompt)
+        typed = prompt.user_text if isinstance(prompt, Conversation) else prompt
         counterfactuals = {
             name: self._cell(name, cells.prompt) or "" for name in self.layout.counterfactuals
         }
-        answers, foils = self._answers_and_foils(prompt, prefix)
+        answers, foils = self._answers_and_foils(typed, keep_spaces)
         if shared := sorted(set(answers) & set(foils), key=str):
             self.problems.add(
                 self.record.where,
@@ -41,30 +45,34 @@ class RowReader:
             split=self._cell("split", cells.split) or "test",
             cluster=self._label("cluster"),
             character_positions={
-                name.removeprefix(POSITION): self._cell(name, cells.offset, prompt) or 0
+                name.removeprefix(POSITION): self._cell(name, cells.offset, typed) or 0
                 for name in self.layout.positions
             },
-            token_positions=token_positions,
+            labels={name: self._group(name, at) for name, at in self.layout.breakdown.items()},
             where=self.record.where,
         )
 
     def _answers_and_foils(
-        self, prompt: str | None, prefix: str | None
+        self, prompt: str | None, keep_spaces: bool
     ) -> tuple[tuple[Answer, ...], tuple[Answer, ...]]:
         answer, foil = self.layout.answer, self.layout.foil
         if self.layout.answer_kind == "years":
             start = self._cell(answer, cells.start_year, prompt) or 0
-            years = tuple(f"{prefix}{year}" for year in cells.YEARS) if prefix else cells.YEARS
-            return years[start + 1 :], years[: start + 1]
+            return cells.YEARS[start + 1 :], cells.YEARS[: start + 1]
         if self.layout.answer_kind == "ids":
             answers, foils = (self._cell(name, cells.token_ids) for name in (answer, foil))
         else:
-            answers, foils = (self._cell(name, cells.words, prefix) for name in (answer, foil))
+            answers, foils = (self._cell(name, cells.words, keep_spaces) for name in (answer, foil))
         return answers or (), foils or ()
 
     def _label(self, name: str) -> str | None:
         label = self._cell(name, cells.text)
         return label and label.strip()
+
+    def _group(self, name: str, at: int) -> str:
+        with self.problems.at(f"{self.record.where}: column '{name}'"):
+            return cells.label(self.record.cells.get(at))
+        return ""
 
     def _cell(self, name: str | None, read: Callable[..., Value], *context: Any) -> Value | None:
         if name is None or name not in self.layout.index:
@@ -95,14 +103,42 @@ def describe_leading_space(rows: Sequence[Row]) -> list[str]:
 
 
 def check_splits(rows: Sequence[Row], where: str, problems: Problems) -> None:
-    discovery = {row.prompt: row for row in rows if row.split == "discovery" and row.prompt}
+    discovery: dict[Text, Row] = {
+        trimmed(row.prompt): row for row in rows if row.split == "discovery" and row.prompt
+    }
     tests = [row for row in rows if row.split == "test"]
     if not tests:
         problems.add(where, "no row has the split test, so nothing would be scored. Add some.")
     for row in tests:
-        if twin := discovery.get(row.prompt):
+        if twin := discovery.get(trimmed(row.prompt)):
             problems.add(
                 row.where,
                 f"this test prompt is also a discovery prompt ({twin.where}), so it is not held "
                 "out. Remove one of the two.",
+            )
+
+
+def check_template_names(rows: Sequence[Row], problems: Problems) -> None:
+    """One template under two spellings would halve its means' groups, and count twice for I4."""
+    first_rows = {row.template: row for row in reversed(rows)}
+    spellings: dict[str, str] = {}
+    for name, row in reversed(first_rows.items()):
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:!?\u3002 ")
+        if spellings.setdefault(folded, name) != name:
+            problems.add(
+                row.where,
+                f"the templates {spellings[folded]!r:.60} and {name!r:.60} differ only in letter "
+                "case, Unicode form or final punctuation. Spell them alike, or set "
+                "`distinct_templates: true` on the task.",
+            )
+
+
+def check_breakdown(rows: Sequence[Row], where: str, problems: Problems) -> None:
+    for column in rows[0].labels:
+        values = len({row.labels[column] for row in rows})
+        if values > limits.BREAKDOWN_VALUES:
+            problems.add(
+                where,
+                f"the `breakdown` column '{column}' has {values:,} values, over the limit of "
+                f"{limits.BREAKDOWN_VALUES}. Group them into fewer.",
             )

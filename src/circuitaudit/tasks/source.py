@@ -29,6 +29,7 @@ class PromptSource(BaseModel):
     counterfactual: str | None = None  # the test rows with this one; None for the discovery rows
     corpus: Path | None = None
     most: int | None = None  # rows
+    split_seed: int = 0
 
     def columns(self, content: str) -> Columns:
         """Reads the table again, and checks that it has the digest that it was planned with."""
@@ -43,7 +44,7 @@ class PromptSource(BaseModel):
         if self.corpus:
             return load_corpus(self.corpus, tokenizer, self.shape, self.most)
         assert self.task is not None
-        task = load_task(self.task, tokenizer, self.shape, self.most)
+        task = load_task(self.task, tokenizer, self.shape, self.most, self.split_seed)
         # A counterfactual's column that has gone gives other rows, and so another digest.
         return task.test.get(self.counterfactual or "", task.discovery)
 
@@ -67,6 +68,7 @@ def table_columns(prompts: Prompts, tokenizer: Tokenizer) -> Columns:
         "counterfactual": [row.counterfactual for row in rows],
         "answer": [row.answer for row in rows],
         "foil": [row.foil for row in rows],
+        "other_spelling": [row.other_spelling for row in rows],
         "position_names": [list(row.positions) for row in rows],
         "position_indices": [list(row.positions.values()) for row in rows],
         "pieces": [pieces((row.tokens,)) + pieces(row.answer) for row in rows],

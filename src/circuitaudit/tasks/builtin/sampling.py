@@ -95,7 +95,8 @@ def sample(
             for number, row in enumerate(islice(stream, count), start=1):
                 where = f"{name}, template {template.name}, {split} row {number}"
                 rows[split].append(replace(row, template=template.name, split=split, where=where))
-    return Task((*rows["test"], *rows["discovery"]), builtin.bos, builtin.metric, held_out=True)
+    both = (*rows["test"], *rows["discovery"])
+    return Task(both, builtin.bos, builtin.metric, held_out=True, is_builtin=True)
 
 
 def _shuffled(size: int, rng: Random) -> Iterator[int]:

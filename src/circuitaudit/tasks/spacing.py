@@ -1,0 +1,62 @@
+"""Decides what stands between a prompt and its answer, since " Yes" and "Yes" are two tokens."""
+
+from dataclasses import replace
+
+from circuitaudit.models.tokenizer import Tokenizer
+from circuitaudit.tasks.rows import Answer, Row, Spacing, Task, Text
+
+TRAILING_SPACE = " \t\u00a0"  # a line break at the end of a prompt is part of it
+LINE_BREAKS = ("\n", "\r")
+
+
+def spaced(task: Task, answer_prefix: str | None, tokenizer: Tokenizer) -> Task:
+    """Takes the trailing space off each prompt, and gives each answer its prefix."""
+    spacing = task.spacing
+    # An answer's own space suited the bare prompt, and need not suit a rendered one.
+    if spacing == "own" and (answer_prefix is not None or task.is_rendered):
+        spacing = "prefix"
+    rows = tuple(_row(row, spacing, answer_prefix, tokenizer) for row in task.rows)
+
+    notes = []
+    moved = sum(row.prompt != trimmed(row.prompt) for row in task.rows)
+    if moved:
+        moves = spacing != "none" and not task.foreign_ids
+        fate = "moves in front of the answer" if moves else "is dropped"
+        notes.append(f"In {moved} of {len(rows)} rows the prompt ends in a space, which {fate}.")
+    return replace(task, rows=rows, spacing="own", assumed=(*task.assumed, *notes))
+
+
+def other_spelling(answer: str) -> str:
+    return answer[1:] if answer.startswith(" ") else f" {answer}"
+
+
+def _row(row: Row, spacing: Spacing, answer_prefix: str | None, tokenizer: Tokenizer) -> Row:
+    if not isinstance(row.prompt, str):
+        return row
+    prompt = row.prompt.rstrip(TRAILING_SPACE)
+    trailing = row.prompt[len(prompt) :]
+    if trailing and spacing != "none":
+        # After a line break it is indentation, and its width matters.
+        prefix = trailing if prompt.endswith(LINE_BREAKS) else " "
+    elif answer_prefix is not None:
+        prefix = answer_prefix
+    else:
+        starts_afresh = prompt.endswith(LINE_BREAKS) or tokenizer.ends_in_special_token(prompt)
+        prefix = "" if starts_afresh or spacing == "none" else " "
+
+    def spelt(answer: Answer) -> Answer:
+        if isinstance(answer, int) or (spacing == "own" and not trailing):
+            return answer
+        return prefix + answer.strip()
+
+    return replace(
+        row,
+        prompt=prompt,
+        counterfactuals={name: trimmed(text) for name, text in row.counterfactuals.items()},
+        answers=tuple(map(spelt, row.answers)),
+        foils=tuple(map(spelt, row.foils)),
+    )
+
+
+def trimmed(text: Text) -> Text:
+    return text.rstrip(TRAILING_SPACE) if isinstance(text, str) else text
