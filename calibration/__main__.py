@@ -1,34 +1,63 @@
-"""make calibrate: does the scorecard tell true circuits from false ones?"""
+"""make calibrate: does the scorecard tell true circuits from false ones?
+
+Name some of the checks to run only those.
+"""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import circuitaudit
-from calibration.cases import CASES, misjudged, write_study
-from calibration.coverage import coverage
-from calibration.false_positives import false_positives
+from calibration import cases, thin
+from calibration.coverage import Design, coverage
+from calibration.false_positives import random_heads
 
-RANDOM_CIRCUITS, MOST_PASSING = 200, 0.02
-SIMULATIONS, RESAMPLES, COVERAGE = 2000, 2000, (0.92, 0.98)
+FOLDER = Path("runs/calibration")
+RANDOM_CIRCUITS = 200
+MOST_PASSING = 0.02
+SIMULATIONS = 2000
+RESAMPLES = 2000
+DESIGNS = (Design(5), Design(10), Design(10, cluster_size=5), Design(20), Design(144))
+COVERED_FROM_UNITS = 10
+LEAST_COVERAGE = 0.92
+MOST_COVERAGE = 0.98
 
 
-def main(directory: Path) -> int:
-    scorecard = circuitaudit.audit(write_study(directory), directory=directory).scorecard
-    faults = misjudged(scorecard)
-    for name in CASES:
-        own = scorecard[scorecard["claim"] == name]
-        print(f"{name}: {' '.join(own['verdict'])}. {own['summary'].iloc[0]}", flush=True)
-    for quantity, share in coverage(SIMULATIONS, RESAMPLES).items():
-        print(f"The interval of {quantity} covers the truth in {share:.1%} of {SIMULATIONS} runs.")
-        if not COVERAGE[0] <= share <= COVERAGE[1]:
-            faults.append(f"the coverage of {quantity} is off")
-    tally = false_positives(RANDOM_CIRCUITS)
-    print(f"Of {RANDOM_CIRCUITS} random circuits in GPT-2, these many pass: {tally}")
+def known_circuits() -> Iterator[str]:
+    every_case = cases.CASES | thin.CASES
+    study = cases.write_study(FOLDER, every_case)
+    thin.write_inputs(FOLDER)
+    scorecard = circuitaudit.audit(study, directory=FOLDER).scorecard
+    for name, rows in scorecard.groupby("claim", sort=False):
+        print(f"{name}: {' '.join(rows['verdict'])}. {rows['summary'].iloc[0]}", flush=True)
+    yield from cases.misjudged(scorecard, every_case)
+
+
+def intervals() -> Iterator[str]:
+    for design in DESIGNS:
+        shares = coverage(design, SIMULATIONS, RESAMPLES)
+        shown = ", ".join(f"{quantity} {share:.1%}" for quantity, share in shares.items())
+        print(f"With {design}, the intervals cover: {shown}.", flush=True)
+        for quantity, share in shares.items():
+            if design.units >= COVERED_FROM_UNITS and not LEAST_COVERAGE <= share <= MOST_COVERAGE:
+                yield f"with {design}, the coverage of {quantity} is off"
+
+
+def heads() -> Iterator[str]:
+    tally = random_heads(RANDOM_CIRCUITS)
+    print(f"Of {RANDOM_CIRCUITS} random circuits of heads in GPT-2: {tally}", flush=True)
     if tally["both"] > MOST_PASSING * RANDOM_CIRCUITS:
-        faults.append("too many random circuits pass I1 and I2")
+        yield "too many random circuits of heads pass I1 and I2"
+
+
+CHECKS = {check.__name__: check for check in (known_circuits, intervals, heads)}
+
+
+def main(names: list[str]) -> int:
+    faults = [fault for name in names or CHECKS for fault in CHECKS[name]()]
     print("\n".join(faults) or "Calibration holds.")
     return bool(faults)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path("runs/calibration")))
+    sys.exit(main(sys.argv[1:]))

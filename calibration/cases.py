@@ -1,7 +1,7 @@
 """Claims about the constructed models, and the verdicts that each must get."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,7 @@ TASKS: dict[str, dict[str, str]] = {
     "told": {"file": "told.csv"},
     "hinted": {"file": "hinted.csv"},
     "mixed": {"file": "mixed.csv"},
+    "reversed": {"file": "reversed.csv"},
 }
 
 
@@ -78,23 +79,24 @@ TASKS: dict[str, dict[str, str]] = {
 class Case:
     about: str
     claim: dict[str, Any]  # as in a study file
-    verdicts: dict[str, str]
+    verdicts: dict[str, str] = field(default_factory=dict)
+    inconclusive: tuple[str, ...] = ()  # every verdict that must not be decisive
     summary: str | None = None  # a phrase of the summary line, in lower case
 
 
-def _claim(**changes: Any) -> dict[str, Any]:
+def claim(**changes: Any) -> dict[str, Any]:
     model = {"name": "models/true", "step": 1000}
     return {"model": model, "task": "asked", "circuit": TRUE_CIRCUIT, "methods": ["mean"]} | changes
 
 
-_TOLD = {"task": "told", "related_because": "It recalls the same cues, after another question."}
+TOLD = {"task": "told", "related_because": "It recalls the same cues, after another question."}
 
 CASES: dict[str, Case] = {
     "true_circuit": Case(
         about="The true circuit, among idle heads, over templates and constructed replicas.",
-        claim=_claim(
+        claim=claim(
             methods=["mean", "resample"],
-            controls=[_TOLD],
+            controls=[TOLD],
             replicas={
                 "seeds": [{"model": {"name": "models/true_seed"}}],
                 "checkpoints": [{"model": {"name": "models/true_early", "step": 400}}],
@@ -103,16 +105,21 @@ CASES: dict[str, Case] = {
         verdicts={"I1": "pass", "I2": "pass", "I3": "pass", "I4": "pass", "I5": "pass"},
         summary="full internal validity",
     ),
+    "reversing_counterfactual": Case(
+        about="The true circuit, where the counterfactual has the foil's cue.",
+        claim=claim(task="reversed", methods=["mean", "resample"]),
+        verdicts={"I1": "pass", "I2": "pass", "I5": "pass"},
+    ),
     "one_stage": Case(
         about="One stage of a two-stage circuit.",
         # A draw from any layer could be the other stage, which is just as necessary.
-        claim=_claim(circuit=STAGES["first"], random_match="layer"),
+        claim=claim(circuit=STAGES["first"], random_match="layer"),
         verdicts={"I1": "pass", "I2": "fail"},
         summary="causally implicated, not localized",
     ),
     "one_route": Case(
         about="One of two routes that each saturate the output.",
-        claim=_claim(
+        claim=claim(
             model={"name": "models/two_routes"}, task="asked_saturating", circuit=ROUTES["relay"]
         ),
         verdicts={"I1": "fail", "I2": "pass"},
@@ -120,7 +127,7 @@ CASES: dict[str, Case] = {
     ),
     "needed_by_control": Case(
         about="A circuit that the control needs even more, since the task has a partial bypass.",
-        claim=_claim(
+        claim=claim(
             task="hinted",
             controls=[{"task": "asked", "related_because": "It is the same, without the hint."}],
         ),
@@ -129,10 +136,10 @@ CASES: dict[str, Case] = {
     ),
     "shifting_work": Case(
         about="A circuit whose work another head does on one template and in another seed.",
-        claim=_claim(
+        claim=claim(
             task="mixed",
             random_match="layer",  # keeps that other head out of the draws
-            controls=[_TOLD],
+            controls=[TOLD],
             replicas={"seeds": [{"model": {"name": "models/shortcut"}, "circuit": TRUE_CIRCUIT}]},
         ),
         verdicts={"I1": "pass", "I2": "pass", "I3": "pass", "I4": "fail"},
@@ -140,10 +147,10 @@ CASES: dict[str, Case] = {
     ),
     "constant_head": Case(
         about="A head that carries only a constant: necessary under zero, and not under mean.",
-        claim=_claim(
+        claim=claim(
             model={"name": "models/gated"},
             circuit=[str(models.CONSTANT.node)],
-            methods=["zero", "mean"],
+            methods=["zero", "mean", "resample"],
             random_match="layer",  # keeps the head that it gates out of the draws
         ),
         verdicts={"I1": "pass", "I2": "fail", "I5": "fail"},
@@ -151,14 +158,14 @@ CASES: dict[str, Case] = {
     ),
     "idle_heads": Case(
         about="Idle heads, with a control.",
-        claim=_claim(circuit=[IDLE_HEADS[0], IDLE_HEADS[HEADS]], controls=[_TOLD]),
+        claim=claim(circuit=[IDLE_HEADS[0], IDLE_HEADS[HEADS]], controls=[TOLD]),
         verdicts={"I1": "fail", "I2": "fail", "I3": "fail"},
     ),
 }
 
 
-def write_study(folder: Path, names: Sequence[str] | None = None) -> Path:
-    """Writes a study of the named cases, and returns its path.
+def write_study(folder: Path, cases: Mapping[str, Case] = CASES) -> Path:
+    """Writes a study of the cases, and returns its path.
 
     Every model and prompt file is written, whichever the cases, for studies that build on this one.
     """
@@ -166,10 +173,8 @@ def write_study(folder: Path, names: Sequence[str] | None = None) -> Path:
         save(folder / name)
     for file in {task["file"] for task in TASKS.values()}:
         write_prompts(folder / file, Path(file).stem)
-    claims = {name: CASES[name].claim for name in (CASES if names is None else names)}
-    used = {
-        part["task"] for claim in claims.values() for part in (claim, *claim.get("controls", ()))
-    }
+    claims = {name: case.claim for name, case in cases.items()}
+    used = {part["task"] for each in claims.values() for part in (each, *each.get("controls", ()))}
     study = {
         "tasks": {name: task for name, task in TASKS.items() if name in used},
         "claims": claims,
@@ -179,11 +184,14 @@ def write_study(folder: Path, names: Sequence[str] | None = None) -> Path:
     return path
 
 
-def misjudged(scorecard: pd.DataFrame) -> list[str]:
+def misjudged(scorecard: pd.DataFrame, cases: Mapping[str, Case] = CASES) -> list[str]:
     """Where a scorecard of these cases departs from the truth."""
     faults = []
     for row in scorecard.to_dict("records"):
-        case, where = CASES[row["claim"]], f"{row['claim']}, {row['criterion']}"
+        case = cases[row["claim"]]
+        where = f"{row['claim']}, {row['criterion']}"
+        if (row["decisive"] is False) != (row["criterion"] in case.inconclusive):
+            faults.append(f"{where}: `decisive` is {row['decisive']}. {row['reason']}")
         if case.verdicts.get(row["criterion"], row["verdict"]) != row["verdict"]:
             faults.append(f"{where}: {row['verdict']}. {row['reason']}")
         if case.summary and case.summary not in row["summary"].lower():

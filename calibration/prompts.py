@@ -1,7 +1,8 @@
 """The language of the constructed models: recall the colour that an earlier word stood for.
 
 A prompt reads `start filler3 red5 filler0 relay ask`, and its answer is `red`. The counterfactual
-has a blank in the cue's place, so it favours neither the answer nor the foil.
+has a blank in the cue's place, so it favours neither the answer nor the foil. In the task
+`reversed` it has the foil's cue instead.
 """
 
 import csv
@@ -27,12 +28,15 @@ WORDS = [
 ]
 
 ROWS = {"test": 24, "discovery": 8}  # per template
+# These rows need no circuit. With so few of them, sufficiency is clear overall.
+MIXED_TOLD_ROWS = {"test": 12, "discovery": 4}
 _ASKED = {"near": "start _ CUE _ relay _ ask", "far": "start CUE _ _ _ relay _ _ ask"}
 TEMPLATES: dict[str, Mapping[str, str]] = {
     "asked": _ASKED,
+    "reversed": _ASKED,
     "told": {"told": "start _ CUE _ relay _ tell"},
     "hinted": {"hinted": "start _ CUE _ relay _ HINT"},
-    # Three in four is enough for sufficiency overall, and too few for replication.
+    # Three templates in four are too few to replicate.
     "mixed": {**_ASKED, "late": "start _ _ _ CUE relay ask", "told": "start _ CUE _ relay _ tell"},
 }
 
@@ -42,7 +46,9 @@ def write_prompts(path: Path, task: str) -> None:
     rows = [
         {"template": template, "split": split, **row}
         for template, frame in TEMPLATES[task].items()
-        for split, row in zip(_splits(), _distinct_rows(frame, rng), strict=False)
+        for split, row in zip(
+            _splits(task, template), _distinct_rows(frame, rng, task), strict=False
+        )
     ]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, rows[0])
@@ -50,18 +56,20 @@ def write_prompts(path: Path, task: str) -> None:
         writer.writerows(rows)
 
 
-def _splits() -> list[str]:
-    return [split for split, size in ROWS.items() for _ in range(size)]
+def _splits(task: str, template: str) -> list[str]:
+    sizes = MIXED_TOLD_ROWS if (task, template) == ("mixed", "told") else ROWS
+    return [split for split, size in sizes.items() for _ in range(size)]
 
 
-def _distinct_rows(frame: str, rng: Random) -> Iterator[dict[str, str]]:
+def _distinct_rows(frame: str, rng: Random, task: str) -> Iterator[dict[str, str]]:
     seen: set[str] = set()
     for answer, foil, cue in _balanced_cues(rng):
         drawn = (_fill(frame, rng, CUE=cue, HINT=HINTS[answer]) for _ in count())
         prompt = next(text for text in drawn if text not in seen)
         seen.add(prompt)
-        neutral = _fill(frame, rng, CUE=rng.choice(BLANKS), HINT="ask")
-        yield {"prompt": prompt, "counterfactual": neutral, "answer": answer, "foil": foil}
+        other_cue = cue.replace(answer, foil) if task == "reversed" else rng.choice(BLANKS)
+        other = _fill(frame, rng, CUE=other_cue, HINT="ask")
+        yield {"prompt": prompt, "counterfactual": other, "answer": answer, "foil": foil}
 
 
 def _balanced_cues(rng: Random) -> Iterator[tuple[str, str, str]]:

@@ -13,7 +13,7 @@ use rule _heavy_job as cross_entropy with:
 # Pool the deltas, and band and flag them.
 use rule _local_job as ce_estimates with:
     input:
-        unpack(audit.reads("ce_estimates", ["scopes", "verify"])),
+        unpack(audit.reads("ce_estimates", ["task", "corpora", "verify"])),
     output:
         **audit.writes("ce_estimates", ["estimates", "ce_tokens", "corpus_tokens", "cross_entropy"]),
     log:

@@ -8,10 +8,20 @@ use rule _heavy_job as match with:
         audit.log("match"),
 
 
+# Compare the seeds' token embeddings.
+use rule _heavy_job as embeddings with:
+    input:
+        unpack(audit.reads("embeddings", ["model", "seeds", "prompts"])),
+    output:
+        **audit.writes("embeddings", ["cosines"]),
+    log:
+        audit.log("embeddings"),
+
+
 # Estimate each template, seed and checkpoint.
 use rule _local_job as replication with:
     input:
-        unpack(audit.reads("replication", ["task", "replicas"])),
+        unpack(audit.reads("replication", ["task", "replicas", "cosines"])),
     output:
         **audit.writes("replication", ["contexts", "estimates", "matches"]),
     log:

@@ -4,15 +4,7 @@ use rule _local_job as estimates with:
         unpack(
             audit.reads(
                 "estimates",
-                [
-                    "circuit",
-                    "task",
-                    "restore",
-                    "controls",
-                    "contrasts",
-                    "counterfactuals",
-                    "evidence",
-                ],
+                ["circuit", "task", "controls", "contrasts", "counterfactuals", "evidence"],
             )
         ),
     output:

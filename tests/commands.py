@@ -54,4 +54,8 @@ def assert_same_numbers(first, second, tolerance=1e-4):
         for tables in (first, second)
     )
     assert list(first.index) == list(second.index)
-    np.testing.assert_allclose(first.to_numpy(float), second.to_numpy(float), 0, tolerance)
+    # The end of an interval may come from a resample whose denominator is near zero.
+    for column in first:
+        relative = 10 * tolerance if column.startswith("ci_") else 0
+        values = (table[column].to_numpy(float) for table in (first, second))
+        np.testing.assert_allclose(*values, relative, tolerance)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import audits
 import tiny
 from audits import audit, constructed_audit, value, verdicts, write_study
-from calibration import cases
+from calibration import cases, thin
 from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import read_json
@@ -192,9 +192,14 @@ def test_backend_and_dtype_are_part_of_the_cache_key(model_of, tmp_path):
 
 
 def test_each_calibration_case_gets_its_known_verdicts(tmp_path):
-    tables = audit(cases.write_study(tmp_path))
-    assert tables.claims == list(cases.CASES)
-    assert cases.misjudged(tables["scorecard"]) == []
+    every_case = cases.CASES | thin.CASES
+    study = cases.write_study(tmp_path, every_case)
+    thin.write_inputs(tmp_path)
+    tables = audit(study)
+    assert tables.claims == list(every_case)
+    assert cases.misjudged(tables["scorecard"], every_case) == []
+    reversed_necessity = value(tables, "reversing_counterfactual", "necessity", "resample")
+    assert reversed_necessity == pytest.approx(2, abs=0.05)
     zero, mean = (
         value(tables, "constant_head", "necessity", method) for method in ("zero", "mean")
     )
@@ -241,7 +246,8 @@ def test_replicas_are_matched_counted_once_and_left_out_with_a_reason(constructe
     why = tables["contexts"].set_index(["axis", "context"])["left_out_because"]
     assert why["seed"].to_dict() == {
         "true": "",
-        "permuted": "",
+        "permuted": "its embeddings have a cosine of 1.00 with those of true, so it is not "
+        "separately initialised",
         "permuted (2)": "its weights are those of permuted",
     }
     assert why["checkpoint"].to_dict() == {
@@ -335,7 +341,7 @@ def test_accuracy_over_donors_verifies_and_repeated_rows_are_cautioned(model_of,
     )
     assert tables["prompt_scores"].query("run == 'knockout'")["score"].between(0.1, 0.9).any()
     assert "24 rows of the task repeat" in tables["scorecard"]["cautions"][0]
-    assert "the task's own prompts" in tables["scorecard"]["cautions"][0]
+    assert value(tables, "c", "shared_prompts", "none", "control:rows") == 1
 
 
 def test_fewer_draws_than_one_shard_has_cached(model_of, tmp_path):
@@ -349,6 +355,29 @@ def test_fewer_draws_than_one_shard_has_cached(model_of, tmp_path):
 
 
 def test_one_model_is_not_both_a_seed_and_a_checkpoint(constructed, tmp_path):
-    replicas = {"seeds": ["models/true_early"], "checkpoints": ["models/true_early"]}
+    replicas = {"seeds": ["models/true_seed"], "checkpoints": ["models/true_seed"]}
     contexts = constructed_audit(constructed, tmp_path, c={"replicas": replicas})["contexts"]
     assert contexts.query("axis != 'template'")["counted"].tolist() == [True, True, True, False]
+
+
+def test_random_prompts_keep_and_breakdown_reach_every_table(constructed, tmp_path):
+    rows = pd.read_csv(constructed / "asked.csv", dtype=str).query("split == 'test'")
+    is_wrong = np.arange(len(rows)) % 8 == 0
+    rows.loc[is_wrong, ["answer", "foil"]] = rows.loc[is_wrong, ["foil", "answer"]].to_numpy()
+    rows.assign(colour=rows["answer"]).to_csv(tmp_path / "rows.csv", index=False)
+    task = {"file": "rows.csv", "keep": "correct", "breakdown": ["colour"]}
+    claim = cases.claim(model=str(constructed / "models/true"), task="rows", random_prompts=12)
+    tables = audit(write_study(tmp_path, {"c": claim}, tasks={"rows": task}))
+
+    assert "gets right: 42 of 48 (88%)" in tables["scorecard"]["summary"][0]
+    assert verdicts(tables, "c")["I1"] == "pass"
+    assert value(tables, "c", "accuracy", "none") == 42 / 48
+    assert value(tables, "c", "necessity", scope="by:colour=red") == pytest.approx(1, abs=0.05)
+    assert tables["ce_tokens"]["prompt_id"].nunique() == tables["contexts"]["prompts"].sum() == 42
+    scores = tables["prompt_scores"]
+    draws = scores[scores["run"].str.startswith("random:")]
+    assert draws.groupby("run").size().tolist() == [12] * 30
+    kept = draws[draws["kept"]]
+    intact = scores.query("run == 'intact'").set_index("prompt_id")["score"]
+    pooled = 1 - kept["score"].sum() / intact[kept["prompt_id"]].sum()
+    assert value(tables, "c", "random_necessity") == pytest.approx(pooled)

@@ -83,7 +83,7 @@ def claimed(bench_of):
 
 def test_the_study_holds_the_named_cases(folder, tmp_path):
     assert list(load_study([folder / "study.yaml"]).study.claims) == list(CASES)
-    study = load_study([cases.write_study(tmp_path, ["idle_heads"])]).study
+    study = load_study([cases.write_study(tmp_path, {"idle_heads": CASES["idle_heads"]})]).study
     assert (list(study.claims), list(study.tasks)) == (["idle_heads"], ["asked", "told"])
 
 
@@ -93,7 +93,7 @@ def test_no_two_models_have_the_same_weights(folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_context_does_its_task_and_has_neutral_counterfactuals(name, bench_of):
+def test_every_context_does_its_task_and_has_the_intended_counterfactuals(name, bench_of):
     claim = CASES[name].claim
     model = claim["model"]["name"]
     replicas = [replica for axis in claim.get("replicas", {}).values() for replica in axis]
@@ -104,7 +104,7 @@ def test_every_context_does_its_task_and_has_neutral_counterfactuals(name, bench
         scores = bench.scores(intact())
         assert scores.min() > scores.mean() / 2 > 0.4
         assert scores.std() > 0
-        assert bench.kept(intact("counterfactual")) == near(0)
+        assert bench.kept(intact("counterfactual")) == near(-1 if pair[1] == "reversed" else 0)
 
 
 @pytest.mark.parametrize("method", ["mean", "resample"])
@@ -159,8 +159,8 @@ def test_the_hint_bypasses_part_of_the_circuit(claimed):
 
 def test_the_work_shifts_on_one_template_and_in_one_seed(claimed, bench_of):
     bench, circuit = claimed("shifting_work")
-    assert bench.necessity(circuit) == near(0.75)
-    assert bench.sufficiency(circuit) == near(0.75)
+    assert bench.necessity(circuit) == near(6 / 7)
+    assert bench.sufficiency(circuit) == near(6 / 7)
     assert bench.random_necessity(circuit, match="layer") == near(0, 0.005)
     templates = ("near", "far", "late", "told")
     assert [bench.necessity(circuit, template=name) for name in templates] == near([1, 1, 1, 0])

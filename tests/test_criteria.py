@@ -1,287 +1,455 @@
-"""Verdicts, summaries and cautions, from estimates written out here."""
+"""The five verdicts and the summary, with a case on each side of every threshold."""
 
 import itertools
 from math import inf, nan
 
-import numpy as np
+import pandas as pd
 import pytest
 
-from circuitaudit.analysis import cross_entropy
-from circuitaudit.analysis.estimates import Estimates
-from circuitaudit.criteria.cautions import cautions
-from circuitaudit.criteria.judge import Setup, judge_claim
+from circuitaudit.analysis.contexts import left_out_because, same_seed_because
+from circuitaudit.analysis.estimates import Estimate
+from circuitaudit.criteria import necessity, sufficiency
+from circuitaudit.criteria.dissociation import dissociations
+from circuitaudit.criteria.doubt import Doubt, doubt_of, of_any
+from circuitaudit.criteria.rules import RULES_VERSION, corrections_since
 from circuitaudit.criteria.summary import summarise
 from circuitaudit.criteria.verdict import Verdict
-from circuitaudit.methods import compared
-from circuitaudit.storage.schema import frame
 from circuitaudit.study.thresholds import Thresholds
-from circuitaudit.wording import interval, number
-
-GOOD = {
-    "necessity": 0.9,
-    "random_necessity": 0.0,
-    "random_p": 0.03,
-    "necessity_frozen_norm": 0.9,
-    "sufficiency": 0.95,
-    "empty_sufficiency": 0.0,
-    "faithfulness": 0.95,
-}
-CONTROL = {
-    "task_necessity": 0.9,
-    "necessity": 0.2,
-    "specificity": 4.5,
-    "specificity_normalized": 4.5,
-    "necessity_difference": 0.7,
-}
-CONTEXTS = ("template:a", "template:b", "seed:a", "seed:b")
+from scorecards import CONTEXTS, estimates_of, judged
 
 
-def judged(changes=None, methods=("mean", "resample"), controls=("c",), contexts=CONTEXTS, **setup):
-    """A claim that passes everything, but for `changes`, keyed "quantity [method [scope]]".
-
-    A value is a number, (number, low, high), or None for one that was not measured.
-    """
-    scopes = ["all", *contexts]
-    values = {
-        (q, "none", s): 3.0
-        for q in ("baseline", "gap")
-        for s in ["all", *(f"control:{c}" for c in controls)]
-    }
-    values |= {(q, m, s): v for q, v in GOOD.items() for m in methods for s in scopes}
-    values |= {
-        (q, m, f"control:{c}"): v for q, v in CONTROL.items() for m in methods for c in controls
-    }
-    for key, changed in (changes or {}).items():
-        quantity, *rest = key.split()
-        for method in rest[:1] or methods:
-            values[quantity, method, rest[1] if rest[1:] else "all"] = changed
-    for quantity in ("necessity", "sufficiency"):
-        own = [np.atleast_1d(values[quantity, method, "all"])[0] for method in compared(methods)]
-        values[f"{quantity}_spread", "none", "all"] = np.ptp(own) if own else None
-    rows = [
-        (*key, *(v if isinstance(v, tuple) else (v, v - 0.01, v + 0.01)), 30)
-        for key, v in values.items()
-        if v is not None
-    ]
-    listed = [
-        {
-            "axis": scope.split(":")[0],
-            "context": scope.split(":")[1],
-            "prompts": 12,
-            "counted": True,
-        }
-        | setup.get("context_columns", {}).get(scope, {})
-        for scope in contexts
-    ]
-    estimates = Estimates(frame("estimates", rows))
-    own = Setup(methods, setup.get("thresholds", Thresholds()), dict.fromkeys(controls, False))
-    judgement = judge_claim(estimates, frame("contexts", listed), own)
-    return judgement, " ".join(cautions(estimates, judgement, own))
-
-
-def outcomes(judgement):
-    return "".join(verdict.outcome[0] for verdict in judgement.verdicts.values())
+def control(name="c", **values):
+    return {f"{quantity} mean control:{name}": value for quantity, value in values.items()}
 
 
 NOT_ROBUST = {"necessity mean template:a": 0.0, "sufficiency mean seed:b": 0.0}
-INVERTED = {"specificity mean control:c": 0.9, "necessity mean control:c": 1.0}
+INVERTED = control(specificity=0.9, necessity=1.0, specificity_margin=-0.1)
+THREE = ["mean", "resample", "zero"]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected", "wording"),
+    ("arguments", "expected", "summary"),
     [
-        ({"changes": {"sufficiency": 0.3}}, "pfppp", "Causally implicated, not localized"),
-        ({"changes": {"necessity": 0.05}}, "fpppp", "A capable route, not shown necessary"),
-        ({"changes": INVERTED}, "ppfpp", "Real mechanism, not task-specific"),
-        ({"changes": NOT_ROBUST}, "pppfp", "Locally established, not yet robust"),
+        ({}, "ppppp", "All five criteria met: full internal validity (mean ablation)."),
         (
-            {"methods": ["mean"]},
-            "ppppu",
-            "Sufficient under mean ablation; not tested under alternatives",
+            {"changes": {"sufficiency": 0.3}},
+            "pfppp",
+            "Causally implicated, not localized (mean ablation).",
         ),
-        ({}, "ppppp", "full internal validity"),
-        ({"changes": {"sufficiency resample": 0.5}}, "ppppf", "method-conditional"),
-        ({"changes": {"necessity": 0.0, "sufficiency": 0.0}}, "ffpfp", "neither"),
+        (
+            {"changes": {"necessity": 0.05}},
+            "fpppp",
+            "A capable route, not shown necessary (mean ablation).",
+        ),
+        ({"changes": INVERTED}, "ppfpp", "Real mechanism, not task-specific (mean ablation)."),
+        ({"changes": NOT_ROBUST}, "pppfp", "Locally established, not yet robust (mean ablation)."),
+        (
+            {"methods": ["mean"], "controls": [], "contexts": []},
+            "ppuuu",
+            "Necessary and sufficient; specificity and consistency untested. Sufficient under "
+            "mean ablation; not tested under alternatives.",
+        ),
+        (
+            {"changes": {"sufficiency resample": 0.5}},
+            "ppppf",
+            "Necessary, sufficient, specific and consistent (mean ablation); method-conditional.",
+        ),
+        (
+            {"changes": {"necessity": 0.0, "sufficiency": 0.0}},
+            "ffpfp",
+            "Shown neither necessary nor sufficient (mean ablation).",
+        ),
+        (
+            {"changes": {"sufficiency": (0.75, 0.65, 0.85)}},
+            "pPppp",
+            "Causally implicated; sufficiency inconclusive (mean ablation). About 200 prompts "
+            "would settle sufficiency.",
+        ),
+        (
+            {"changes": {"sufficiency": (0.70, 0.6, 0.8)}, "draws": 1},
+            "PPppP",
+            "Necessity, sufficiency and confound control inconclusive (mean ablation). About 10 "
+            "random draws would settle necessity and confound control; sufficiency sits on its "
+            "threshold.",
+        ),
+        (
+            {"units": 4, "draws": 5, "methods": ["mean"], "controls": [], "unit": "cluster"},
+            "PPupu",
+            "Necessity and sufficiency inconclusive. Measured under mean ablation; not tested "
+            "under alternatives. About 10 clusters and 10 random draws would settle necessity; "
+            "about 10 clusters would settle sufficiency.",
+        ),
     ],
 )
-def test_the_partial_pass_table(arguments, expected, wording):
-    judgement, _ = judged(**arguments)
-    assert outcomes(judgement) == expected
-    assert wording in judgement.summary
+def test_summaries(arguments, expected, summary):
+    card = judged(**arguments)
+    assert (card.outcomes, card.summary) == (expected, summary)
+
+
+def test_only_a_decisive_verdict_makes_a_headline():
+    fails = {"not shown necessary": 0, "not localized": 1, "not shown sufficient": 1}
+    fails |= {"not task-specific": 2, "not yet robust": 3, "method-conditional": 4}
+    passes = {"causally implicated": 0, "capable route": 1, "sufficient under": 1}
+    passes |= {"real mechanism": 1, "locally established": 2, "consistent": 3}
+    by_letter = {
+        "p": Verdict("pass", "mean", ""),
+        "f": Verdict("fail", "mean", ""),
+        "u": Verdict("untested", "mean", ""),
+        "P": Verdict("pass", "mean", "", doubt=Doubt(units=99)),
+        "F": Verdict("fail", "mean", "", doubt=Doubt(units=99)),
+    }
+    for pattern in itertools.product("pfuPF", "pfuPF", "pfuPF", "pfu", "pfuPF"):
+        verdicts = {f"I{n}": by_letter[letter] for n, letter in enumerate(pattern, 1)}
+        line = summarise(verdicts).lower()
+        assert all(pattern[index] == "f" for words, index in fails.items() if words in line)
+        assert all(pattern[index] == "p" for words, index in passes.items() if words in line)
+        assert ("full internal validity" in line) == (set(pattern) == {"p"})
+        assert ("inconclusive" in line) == ("about 99" in line) == bool({"P", "F"} & set(pattern))
+        assert ("method-conditional" in line) == (pattern[4] == "f")
+        assert ("not tested under alternatives" in line) == (pattern[4] == "u")
+
+
+def test_specificities_on_either_side_of_one_give_one_headline():
+    cards = [
+        judged(control(specificity=ratio, specificity_margin=(margin, margin - 0.1, margin + 0.1)))
+        for ratio, margin in ((0.98, -0.02), (1.02, 0.02))
+    ]
+    assert [card.outcomes for card in cards] == ["ppFpp", "ppPpp"]
+    assert cards[0].summary == cards[1].summary
+    assert "specificity inconclusive (mean ablation). About 1,300 prompts" in cards[0].summary
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected", "why"),
     [
-        ({"changes": {"baseline none": (0.2, -0.1, 0.5)}}, "uuuuu", "does not do the task"),
-        ({"changes": {"gap none": (0.2, -0.1, 0.5)}}, "uuuuu", "does not do the task"),
+        ({"changes": {"baseline none": (0.2, 0.0, 0.5)}}, "uuuuu", "does not do the task"),
+        ({"changes": {"gap none": (0.2, -0.1, 0.5)}}, "uuuuu", "gap to the counterfactuals"),
+        (
+            {"changes": {"gap none": (0.2, -0.1, 0.5), "counterfactual none": None}},
+            "uuuuu",
+            "its score, 3.00 [3.00, 3.00], must be clearly",
+        ),
         ({"changes": {"gap none": (3.0, nan, nan)}}, "uuuuu", "no interval"),
-        ({"changes": {"random_necessity": None}}, "upppu", "but "),
+        ({"draws": 0}, "upppu", "but "),
         ({"changes": {"necessity": nan}}, "upppu", "no finite score"),
         ({"changes": {"random_necessity": nan}}, "upppu", "no finite score"),
+        ({"changes": {"random_necessity resample": nan}}, "ppppu", "no finite score under resa"),
         ({"changes": {"sufficiency": nan}}, "puppu", "no finite score"),
         ({"changes": {"empty_sufficiency": 0.7}}, "puppp", "with the circuit ablated too"),
+        ({"covered_share": 1.0}, "puppp", "all that could be ablated"),
         ({"controls": []}, "ppupp", "no control"),
         ({"changes": {"gap none control:c": (0.1, -0.1, 0.3)}}, "ppupp", "does not do the control"),
-        ({"changes": {"specificity mean control:c": nan}}, "ppupp", "no finite score"),
+        ({"changes": {"gap none control:c": nan}}, "ppupp", "no finite score"),
+        ({"changes": control(specificity=nan)}, "ppupp", "no finite score"),
+        (
+            {"changes": INVERTED | control("d", specificity=nan), "controls": ["c", "d"]},
+            "ppupp",
+            "d gave no finite score",
+        ),
+        ({"changes": {"shared_prompts none control:c": 0.101}}, "ppupp", "is no control"),
         ({"contexts": CONTEXTS[:3]}, "pppup", "seeds are untested (1 of 1 counted)"),
         ({"changes": {"necessity mean seed:b": 0.0}}, "pppup", "does not replicate across seeds"),
-        (
-            {"changes": {f"empty_sufficiency mean {s}": 0.8 for s in ("template:a", "seed:a")}},
-            "pppup",
-            "too many give no verdict",
-        ),
-        ({"context_columns": {"seed:b": {"counted": False}}}, "pppup", "1 of 2 counted"),
-        ({"changes": {"random_necessity": None, "empty_sufficiency": 0.8}}, "uupuu", ""),
+        ({"columns": {"seed:b": {"counted": False}}}, "pppup", "1 of 2 counted"),
+        ({"draws": 0, "changes": {"empty_sufficiency": 0.8}}, "uupuu", ""),
         ({"methods": ["mean", "mean_global"]}, "ppppu", "Only mean ablation"),
+        ({"is_empty": True}, "ppppu", "circuit is empty"),
+        (
+            {"changes": {"single_counterfactual_share none": 0.501}, "methods": THREE},
+            "ppppu",
+            "one computation",
+        ),
+        (
+            {
+                "changes": {"single_counterfactual_share none": 1.0},
+                "methods": ["mean", "resample", "resample_shuffled"],
+            },
+            "ppppu",
+            "one computation",
+        ),
+        ({"is_mediator": True}, "puppp", "needs a counterfactual"),
+        ({"is_mediator": True, "changes": {"restoration none": nan}}, "puppp", "no finite score"),
     ],
 )
 def test_each_way_of_being_untested(arguments, expected, why):
-    judgement, _ = judged(**arguments)
-    assert outcomes(judgement) == expected
-    for verdict in (v for v in judgement.verdicts.values() if v.outcome == "untested"):
-        assert why in verdict.reason
-        assert verdict.decisive is None and verdict.band is None
+    card = judged(**arguments)
+    assert card.outcomes == expected
+    for verdict in card.judgement.verdicts.values():
+        if verdict.outcome == "untested":
+            assert why in verdict.reason
+            assert verdict.decisive is None and verdict.band is None
 
 
-def test_only_a_fail_is_worded_as_one():
-    needs = {"not localized": 1, "not shown necessary": 0, "not shown sufficient": 1}
-    needs |= {"not task-specific": 2, "not yet robust": 3, "method-conditional": 4}
-    for pattern in itertools.product(["pass", "fail", "untested"], repeat=5):
-        line = summarise(
-            {f"I{n}": Verdict(o, "mean", "") for n, o in enumerate(pattern, 1)}
-        ).lower()
-        assert all(pattern[index] == "fail" for words, index in needs.items() if words in line)
-        assert ("full internal validity" in line) == (set(pattern) == {"pass"})
-        assert ("method-conditional" in line) == (pattern[4] == "fail")
-        assert ("not tested under alternatives" in line) == (pattern[4] == "untested")
-        assert "sufficient under" not in line or pattern[1] == "pass"
+def test_a_nan_is_not_worded_as_a_model_that_cannot_do_the_task():
+    card = judged({"baseline none": nan, "gap none": nan})
+    assert (card.outcomes, card.summary) == ("uuuuu", "Untested: the model gave no finite score.")
+    assert "float32" in card["I1"].reason
 
 
 @pytest.mark.parametrize(
-    ("changes", "expected"),
+    ("arguments", "expected"),
     [
-        ({"necessity": 0.10}, "f"),
-        ({"random_necessity": 0.05}, "f"),
-        ({"sufficiency": 0.70}, "pp"),
-        ({"specificity mean control:c": 1.0}, "ppf"),
-        ({"task_necessity mean control:c": 0.10, "specificity mean control:c": inf}, "ppf"),
-        ({"specificity mean control:c": (inf, 5.0, inf)}, "ppp"),
+        ({"changes": {"necessity": 0.10}}, "Fpppp"),
+        ({"changes": {"necessity": 0.102}}, "ppppp"),
+        ({"changes": {"random_necessity": 0.05}}, "Fpppp"),
+        ({"changes": {"random_necessity": 0.0498}}, "Ppppp"),
+        ({"changes": {"sufficiency": 0.70}}, "pPppp"),
+        ({"changes": {"sufficiency": 0.698}}, "pfppp"),
+        ({"changes": {"empty_sufficiency": 0.699}}, "ppppp"),
+        ({"covered_share": 0.99999}, "ppppp"),
+        ({"changes": control(specificity=1.0, specificity_margin=0.0)}, "ppFpp"),
+        ({"changes": control(specificity=1.002, specificity_margin=0.002)}, "ppppp"),
+        ({"changes": control(specificity=0.998, specificity_margin=-0.002)}, "ppfpp"),
+        ({"changes": control(task_necessity=0.10, specificity=inf)}, "ppFpp"),
+        ({"changes": control(specificity=(inf, 5.0, inf))}, "ppppp"),
+        ({"changes": {"shared_prompts none control:c": 0.1}}, "ppppp"),
+        ({"changes": {"necessity resample": 0.7}}, "ppppP"),
+        ({"changes": {"necessity resample": 0.698}}, "ppppf"),
+        ({"changes": {"sufficiency resample": 1.152}}, "ppppf"),
+        ({"changes": {"single_counterfactual_share none": 0.5}}, "ppppp"),
+        ({"changes": {"single_counterfactual_share none": 1}, "methods": THREE[::2]}, "ppppp"),
+        ({"units": 9}, "PPPpP"),
+        ({"units": 10}, "ppppp"),
+        ({"draws": 9}, "PpppP"),
+        ({"draws": 10}, "ppppp"),
+        ({"draws": 1, "changes": {"necessity": 0.10}}, "Fpppp"),
+        ({"thresholds": Thresholds(necessity=0.95)}, "fpfpp"),
+        ({"thresholds": Thresholds(sufficiency=0.96)}, "pfppp"),
+        ({"thresholds": Thresholds(random=-0.01)}, "fpppp"),
+        ({"thresholds": Thresholds(method_spread=-0.01)}, "ppppf"),
     ],
 )
-def test_thresholds_at_their_edges(changes, expected):
-    assert outcomes(judged(changes)[0]).startswith(expected)
+def test_thresholds_at_their_edges(arguments, expected):
+    assert judged(**arguments).outcomes == expected
 
 
-def test_i1_says_when_only_the_random_baseline_fails():
-    assert (
-        "random ablation also hurts" in judged({"random_necessity": 0.3})[0].verdicts["I1"].reason
-    )
+ACROSS_ZERO = (-0.05, -0.2, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "criterion", "decisive"),
+    [
+        # A pass needs every condition clear.
+        ({"changes": {"necessity": (0.5, 0.10, 0.9)}}, "I1", False),
+        ({"changes": {"random_necessity": (0.0, -0.1, 0.05)}}, "I1", False),
+        ({"changes": control(task_necessity=(0.2, 0.05, 0.3))}, "I3", False),
+        ({"changes": control(specificity_margin=(0.7, 0.0, 1))}, "I3", False),
+        ({"changes": {"necessity_scaled_spread none": (0.1, 0.0, 0.3)}}, "I5", False),
+        # A fail needs one failed condition clear, whatever the others show.
+        ({"changes": {"necessity": 0.0, "random_necessity": (0.0, -0.2, 0.2)}}, "I1", True),
+        ({"changes": {"necessity": 0.0}, "draws": 0}, "I1", True),
+        ({"changes": {"necessity": (0.2, 0.0, 0.4), "random_necessity": 0.3}}, "I1", True),
+        ({"changes": {"necessity": (0.05, 0.0, 0.4), "random_necessity": 0.3}}, "I1", True),
+        ({"changes": {"necessity": (0.05, 0.0, 0.4)}}, "I1", False),
+        ({"changes": {"random_necessity": 0.3}, "draws": 9}, "I1", False),
+        ({"changes": control(task_necessity=0.02, specificity_margin=ACROSS_ZERO)}, "I3", True),
+        ({"changes": control(task_necessity=(0.08, 0.0, 0.2))}, "I3", False),
+        # An I3 fail needs that against every control, and a pass against one.
+        (
+            {
+                "changes": INVERTED | control("d", specificity=0.5, specificity_margin=ACROSS_ZERO),
+                "controls": ["c", "d"],
+            },
+            "I3",
+            False,
+        ),
+        (
+            {
+                "changes": control("d", specificity=9.0, specificity_margin=(0.8, -0.1, 1.0)),
+                "controls": ["c", "d"],
+            },
+            "I3",
+            True,
+        ),
+        # A disagreement of methods needs both verdicts decisive.
+        ({"changes": {"sufficiency mean": 0.75, "sufficiency resample": 0.65}}, "I5", True),
+        (
+            {"changes": {"sufficiency mean": 0.75, "sufficiency resample": (0.65, 0.5, 0.8)}},
+            "I5",
+            False,
+        ),
+        (
+            {"changes": {"sufficiency mean": (0.75, 0.6, 0.9), "sufficiency resample": 0.65}},
+            "I5",
+            False,
+        ),
+        ({"changes": {"empty_sufficiency resample": 0.8}}, "I5", False),
+        ({}, "I4", None),
+    ],
+)
+def test_which_conditions_make_a_verdict_decisive(arguments, criterion, decisive):
+    assert judged(**arguments)[criterion].decisive is decisive
+
+
+@pytest.mark.parametrize(
+    ("estimate", "needed"),
+    [
+        (Estimate(1.0, -1.0, 3.0, units=50), 200),
+        (Estimate(1.0, -1.0, 3.0, units=31), 130),
+        (Estimate(1.0, -1.0, 3.0, units=21), 84),
+        (Estimate(1.0, -1.0, 3.0, units=2), 10),
+        (Estimate(1.0, -1.0, 3.0, units=3), 12),
+        (Estimate(1.0, -0.1, 1.1, units=50), 51),
+        (Estimate(1.0, -9.0, 11.0, units=50), 5000),
+        (Estimate(1.0, -9.0, 11.01, units=50), inf),
+        (Estimate(0.0, 0.0, 0.0, units=50), inf),
+        (Estimate(1.0, nan, nan, units=50), 0),
+        (Estimate(1.0, nan, nan, units=1), 10),
+    ],
+)
+def test_how_many_units_would_settle_a_condition(estimate, needed):
+    assert doubt_of(estimate, 0.0, is_above=True) == Doubt(units=needed)
+
+
+def test_the_cheapest_known_way_to_settle_a_verdict_is_named():
+    assert of_any([Doubt(), Doubt(units=90), Doubt(draws=40)]) == Doubt(draws=40)
+
+
+@pytest.mark.parametrize(("units", "needed"), [(50, (None, 120)), (20, (80, None))])
+def test_the_random_baseline_asks_for_more_of_what_it_has_fewer_of(units, needed):
+    row = judged({"random_necessity": (0.0, -0.1, 0.1)}, units=units)["I1"].row("I1")
+    assert (row["prompts_needed"], row["draws_needed"]) == needed
+
+
+@pytest.mark.parametrize(
+    ("band", "edges", "names"),
+    [
+        (necessity.band, (0.099, 0.1, 0.299, 0.3, 0.8, 0.801), "not necessary"),
+        (sufficiency.band, (0.499, 0.5, 0.699, 0.7, 0.9, 0.901), "not sufficient"),
+    ],
+)
+def test_bands(band, edges, names):
+    assert list(map(band, edges)) == [names, "weak", "weak", "moderate", "moderate", "strong"]
+
+
+@pytest.mark.parametrize(
+    ("values", "band"),
+    [
+        ({"specificity": 1.499}, "weak"),
+        ({"specificity": 1.5}, "moderate"),
+        ({"specificity": 3.0}, "moderate"),
+        ({"specificity": 3.001}, "strong"),
+        ({"specificity": 1.0, "necessity": 0.9}, "weak"),
+        ({"specificity": 0.99, "necessity": 0.901}, "inverted"),
+        ({"task_necessity": 0.1, "necessity": 0.01}, "not necessary"),
+        ({"task_necessity": -0.2, "necessity": 0.0}, "not necessary"),
+        ({"task_necessity": -0.2, "necessity": 0.001}, "inverted"),
+    ],
+)
+def test_specificity_bands(values, band):
+    assert judged(control(**values))["I3"].band == band
+
+
+def test_reasons_name_the_condition_that_failed():
+    assert "random ablation also hurts" in judged({"random_necessity": 0.3})["I1"].reason
+    assert "the ratio is not over 1.00" in judged(INVERTED)["I3"].reason
+    assert "the task's is not over 0.10" in judged(control(task_necessity=0.05))["I3"].reason
 
 
 def test_i3_takes_the_best_control_and_names_them_all():
-    verdict = judged(INVERTED, controls=["c", "other"])[0].verdicts["I3"]
+    verdict = judged(INVERTED, controls=["c", "other"])["I3"]
     assert (verdict.outcome, verdict.estimate.value, verdict.band) == ("pass", 4.5, "strong")
     assert " c " in verdict.reason and " other " in verdict.reason
 
 
-@pytest.mark.parametrize(("failing", "expected"), [(1, "p"), (2, "u")])
-def test_an_axis_needs_four_contexts_in_five(failing, expected):
-    contexts = ["seed:a", "seed:b", *(f"template:{n}" for n in range(5))]
-    changes = {f"necessity mean template:{n}": 0.0 for n in range(failing)}
-    assert outcomes(judged(changes, contexts=contexts)[0])[3] == expected
-
-
 @pytest.mark.parametrize(
-    ("methods", "expected"), [(["mean", "resample", "zero"], "p"), (["mean", "zero"], "f")]
-)
-def test_zero_is_compared_only_without_both_other_families(methods, expected):
-    judgement, found = judged({"sufficiency zero": -0.2}, methods)
-    assert outcomes(judgement)[4] == expected
-    assert "Under zero ablation, I2 would be 'fail'" in found
-
-
-def test_a_finding_under_zero_alone_is_cautioned_where_zero_is_primary():
-    changes = {"necessity mean": 0.02, "necessity resample": 0.02}
-    judgement, found = judged(changes, ["zero", "mean", "resample"])
-    assert outcomes(judgement)[0] == "p"
-    assert all(f"Under {m} ablation, I1 would be 'fail'" in found for m in ("mean", "resample"))
-
-
-@pytest.mark.parametrize(
-    ("computed", "exact"),
-    [((0.8 - 0.72) / 0.8, 0.1), (0.9 - 0.7, 0.2), (161 / 300 / (230 / 300), 0.7)],
-)
-def test_a_ratio_of_counts_that_ties_with_a_threshold_equals_it(computed, exact):
-    estimates = Estimates()
-    estimates.add("necessity", "mean", "all", computed, 200)
-    assert computed != exact == estimates.get("necessity", "mean").value
-
-
-def test_a_spread_alone_fails_i5():
-    verdict = judged({"necessity resample": 0.6})[0].verdicts["I5"]
-    assert verdict.outcome == "fail" and "0.60 to 0.90" in verdict.reason
-
-
-STEPS = {"checkpoint:a": {"step": 600}, "checkpoint:b": {"step": 1000, "origin": "given"}}
-COUNTERFACTUALS = {
-    "sufficiency mean counterfactual:a": 0.9,
-    "sufficiency mean counterfactual:b": -0.15,
-}
-
-
-@pytest.mark.parametrize(
-    ("arguments", "caution"),
+    ("change", "odd", "of", "found"),
     [
-        ({"changes": {"sufficiency": (0.75, 0.6, 0.9)}}, "I2 is not decisive"),
-        ({"changes": {"random_necessity": (0.02, -0.1, 0.1)}}, "I1 is not decisive"),
-        (
-            {"changes": {"necessity_difference mean control:c": (0.7, -0.1, 1)}},
-            "I3 is not decisive",
-        ),
-        ({"thresholds": Thresholds(sufficiency=0.5)}, "sufficiency 0.50 (default 0.70)"),
-        ({"changes": INVERTED}, "inverted"),
-        ({"changes": {"sufficiency mean template:a": 0.1}}, "does not replicate across templates"),
-        ({"changes": {"specificity_normalized mean control:c": 0.8}}, "other side of 1"),
-        ({"changes": {"random_necessity": 0.3}}, "random circuits have a necessity of 0.30"),
-        ({"changes": {"random_p": 0.13}}, "p = 0.13"),
-        ({"changes": {"faithfulness": 0.6}}, "Faithfulness is only 0.60"),
-        ({"changes": {"sufficiency": 1.4}}, "outdoes the model"),
-        ({"changes": {"necessity_frozen_norm": 0.0}}, "frozen norms"),
-        ({"contexts": list(STEPS), "context_columns": STEPS}, "twofold"),
-        ({"contexts": list(STEPS), "context_columns": STEPS}, "a circuit of their own"),
-        ({"context_columns": {"seed:b": {"origin": "proposed"}}}, "not that it is the same one"),
-        ({"changes": COUNTERFACTUALS}, "R is 0.90 against 'a' and -0.15 against 'b'"),
+        ({"necessity": 0.0}, 1, 5, "it replicates across templates"),
+        ({"necessity": 0.0}, 5, 24, "it does not replicate across templates"),
+        ({"empty_sufficiency": 0.8}, 2, 5, "too many give no verdict"),
     ],
 )
-def test_cautions(arguments, caution):
-    assert caution in judged(**arguments)[1]
+def test_an_axis_needs_four_contexts_in_five(change, odd, of, found):
+    contexts = ["seed:a", "seed:b", *(f"template:{n}" for n in range(of))]
+    ((quantity, value),) = change.items()
+    changes = {f"{quantity} mean template:{n}": value for n in range(odd)}
+    assert found in judged(changes, contexts=contexts)["I4"].reason
 
 
-def test_a_sound_claim_has_no_caution_even_if_frozen_norms_diverge():
-    judgement, found = judged({"necessity_frozen_norm": nan})
-    assert (outcomes(judgement), found) == ("ppppp", "")
+def test_an_axis_that_missing_verdicts_could_just_carry_is_untested():
+    contexts = [f"template:{n}" for n in range(5)]
+    changes = {"sufficiency mean template:0": 0.0, "empty_sufficiency mean template:1": 0.8}
+    assert "too many give no verdict" in judged(changes, contexts=contexts)["I4"].reason
 
 
-def test_numbers_never_seem_to_contradict_their_verdict():
-    assert number(0.6996, 0.7) == "0.6996"
-    assert number(-0.001) == "0.00"
-    assert interval(2.5, inf) == "at least 2.50"
+def test_i4_counts_the_axes_that_replicate():
+    contexts = [*CONTEXTS, "checkpoint:a", "checkpoint:b"]
+    assert judged(contexts=contexts)["I4"].estimate.value == 3
+    assert judged(NOT_ROBUST, contexts=contexts)["I4"].outcome == "fail"
+    assert judged({"necessity mean seed:a": 0.0}, contexts=contexts)["I4"].outcome == "pass"
 
 
-def test_cross_entropy_bands_and_flags():
-    bands = [cross_entropy.band(nats) for nats in (0.05, 0.3, 0.5, 2.0, 3.4, nan)]
-    assert bands == ["not necessary", "minor", "significant", "significant", "critical", None]
+@pytest.mark.parametrize(
+    ("methods", "expected"),
+    [(THREE, "p"), (["mean", "zero"], "f"), (["zero", "mean", "resample"], "f")],
+)
+def test_zero_is_compared_where_it_is_primary_or_a_family_is_missing(methods, expected):
+    assert judged({"sufficiency zero": -0.2}, methods).outcomes[4] == expected
 
-    def flags(zero, mean, spread=0.0):
-        estimates = Estimates()
-        for quantity, method, nats in (
-            ("", "zero", zero),
-            ("", "mean", mean),
-            ("_sd", "zero", spread),
-        ):
-            estimates.add(f"ce_delta{quantity}", method, "all", nats, 9)
-        return " ".join(cross_entropy.flags(estimates, "zero", "all", ["mean", "zero"]))
 
-    assert "twice" in flags(0.5, 0.2) and "varies" in flags(0.3, 0.2, spread=0.4)
-    assert flags(0.09, 0.01) == flags(0.35, 0.2) == ""
+def test_i5_compares_scaled_values_and_shows_both():
+    changes = {"necessity mean": 1.08, "necessity resample": 2.16}
+    changes |= {"necessity_scaled mean": 1.0, "necessity_scaled resample": 1.02}
+    verdict = judged(changes)["I5"]
+    assert (verdict.outcome, verdict.estimate.value) == ("pass", 0.02)
+    assert "from 1.08 to 2.16 (1.00 to 1.02 once scaled) and R ranges" in verdict.reason
+
+
+def test_directions_alone_are_judged_by_restoration():
+    poor_r = {"sufficiency mean": 0.1, "sufficiency resample": 0.6}
+    card = judged(poor_r | {"restoration none": 0.9}, is_mediator=True, contexts=[])
+    assert card.outcomes == "pppup"
+    assert "restoration" in card["I2"].reason and "restoration" in card.summary
+    assert judged({"restoration none": 0.6}, is_mediator=True).outcomes[1] == "f"
+
+
+@pytest.mark.parametrize(
+    ("changes", "units", "holds"),
+    [
+        ({}, 10, True),
+        ({}, 9, False),
+        (control(normalized_difference=(0.5, 0.0, 0.9)), 10, False),
+        ({"shared_prompts none control:c": 0.5}, 10, False),
+    ],
+)
+def test_double_dissociation(changes, units, holds):
+    claims = pd.DataFrame({"claim": ["a", "b", "z"], "task_digest": ["A", "B", "Z"]})
+    claims = claims.assign(model_digest="m", methods="mean zero")
+    controls = pd.DataFrame({"claim": ["a", "b", "z"], "task_digest": ["B", "A", "A"]})
+    clear = control(normalized_difference=0.5)
+    estimates = {
+        "a": estimates_of(clear),
+        "b": estimates_of(clear | changes, units=units),
+        "z": estimates_of(clear),
+    }
+    found = dissociations(claims, controls.assign(control="c"), estimates)
+    assert [row[:3] for row in found] == [("a", "b", holds), ("b", "a", holds)]
+
+
+def test_corrections_are_given_only_to_results_of_earlier_rules():
+    assert any("empty complement" in text for text in corrections_since(1, "I2"))
+    assert len(corrections_since(1, "I1")) == 1
+    assert corrections_since(RULES_VERSION, "I2") == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "prompts", "why"),
+    [
+        ({}, 10, ""),
+        ({}, 9, "it has 9 distinct prompts, and needs 10"),
+        ({}, 50, ""),
+        ({"gap none": 1.0}, 10, ""),
+        ({"gap none": 0.999}, 10, "under a quarter of the claim's"),
+        ({"gap none": (3.0, -1.0, 5.0)}, 10, "the model does not do the task there"),
+        ({"gap none": nan}, 10, "no finite score"),
+        ({"random_necessity": nan}, 10, "no finite score"),
+    ],
+)
+def test_which_contexts_count(changes, prompts, why):
+    found = left_out_because(estimates_of(changes), "all", "mean", prompts, claim_gap=4.0)
+    assert why in found and bool(why) == bool(found)
+
+
+def test_a_seed_with_nearly_the_same_embeddings_is_no_new_seed():
+    assert same_seed_because({"first": 0.9}) == ""
+    assert "0.901 with those of second" in same_seed_because({"first": 0.0, "second": 0.901})

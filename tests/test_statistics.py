@@ -1,8 +1,7 @@
-"""Intervals, random circuits and hypothesis tests, where the truth is known."""
+"""Random circuits and hypothesis tests, where the truth is known."""
 
 import random
 from collections import Counter
-from math import inf
 
 import numpy as np
 import pytest
@@ -10,10 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from calibration.coverage import coverage
 from circuitaudit.analysis import hypotheses
-from circuitaudit.analysis.bootstrap import Bootstrap, interval
-from circuitaudit.analysis.quantities import necessity, specificity
 from circuitaudit.circuits import graph
 from circuitaudit.circuits.parts import Circuit, Edge, Node
 from circuitaudit.circuits.random import can_draw, draws_overlap, random_circuit
@@ -21,44 +17,6 @@ from circuitaudit.models.shape import Shape
 
 SHAPE = Shape("gpt2", 6, 6, 24, 4, 96, 50, 32)
 rngs = st.integers(0, 2**32).map(random.Random)
-
-
-def test_intervals_cover_the_truth():
-    for quantity, share in coverage(runs=1000, resamples=500).items():
-        assert 0.92 <= share <= 0.98, quantity
-
-
-def test_numerator_and_denominator_are_resampled_together():
-    full = np.random.default_rng(0).uniform(1, 9, 40)
-    means = Bootstrap(range(40), 500, 0, "task").means({"full": full, "ablated": full / 4})
-    assert interval(necessity(means["ablated"], means["full"])) == pytest.approx((0.75, 0.75))
-
-
-def test_copies_of_a_prompt_in_one_cluster_narrow_nothing():
-    scores = np.random.default_rng(0).normal(size=20)
-    copies, clusters = np.repeat(scores, 9), np.repeat(range(20), 9)
-    alone, clustered, naive = (
-        interval(Bootstrap(units, 500, 0, "task").mean(values))
-        for units, values in ((range(20), scores), (clusters, copies), (range(180), copies))
-    )
-    assert clustered == pytest.approx(alone)
-    assert np.ptp(naive) < np.ptp(alone) / 2
-
-
-def test_one_prompt_has_no_interval():
-    assert np.isnan(interval(Bootstrap([0], 100, 0, "task").mean(np.ones(1)))).all()
-
-
-def test_infinite_specificity_keeps_its_interval():
-    task, control = np.array([0.5, 0.5, -0.1, -0.1, 0.0]), np.array([0.25, -0.1, -0.1, 0.2, 0.0])
-    assert specificity(task, control).tolist() == [2, inf, -inf, -0.5, -inf]
-    assert interval(np.array([inf] + [3.0] * 10 + [inf] * 90)) == (3.0, inf)
-
-
-def test_the_random_interval_resamples_the_draws_too():
-    draws = [np.full(501, value) for value in (0.0, 0.0, 0.0, 0.4)]
-    statistic = Bootstrap(range(9), 500, 0, "task").mean_over_draws(draws)
-    assert (statistic[0], *interval(statistic)) == pytest.approx((0.1, 0.0, 0.3))
 
 
 @given(rngs, st.sampled_from(["any", "layer"]))

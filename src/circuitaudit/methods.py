@@ -27,9 +27,15 @@ def reads_counterfactuals(method: str) -> bool:
     return method not in ("zero", "mean_clean")
 
 
+def without_stress_test(methods: Sequence[str]) -> list[str]:
+    """Leaves zero out beside both mean and resample, since it breaks nearly any model."""
+    has_both = {"mean", "resample"} <= {family(method) for method in methods}
+    return [method for method in methods if not (method == "zero" and has_both)]
+
+
 def compared(methods: Sequence[str]) -> list[str]:
-    """Those that I5 compares: none with one family, and not zero beside both of the others."""
-    families = {family(method) for method in methods}
-    if len(families) < 2:
+    """Those that I5 compares: none with one family, and otherwise always the primary one."""
+    if len({family(method) for method in methods}) < 2:
         return []
-    return [method for method in methods if method != "zero" or len(families) < 3]
+    primary = methods[0]
+    return [primary, *(other for other in without_stress_test(methods) if other != primary)]

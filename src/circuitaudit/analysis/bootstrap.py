@@ -5,58 +5,100 @@ estimate and its interval, and numerator and denominator are always resampled to
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import sqrt
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from circuitaudit.analysis.scores import Scores, Values
+from circuitaudit.analysis.scores import Mask, Scores, Values
 
 CHUNK = 2_000_000  # weights held at a time
 
 
-class Bootstrap:
-    """`stream` names the sample, so that a task and its control are resampled independently."""
+@dataclass(frozen=True)
+class Resampling:
+    """The study's `bootstrap` and `seed`."""
 
-    def __init__(self, clusters: Sequence[object], size: int, seed: int, stream: str) -> None:
-        labels, self._cluster = np.unique(np.asarray(clusters), return_inverse=True)
-        self.n, self._clusters = len(clusters), len(labels)
-        self._size, self._seed = size, [seed, zlib.crc32(stream.encode())]
+    resamples: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Size:
+    """How much lies behind an estimate: its rows, and the independent units among them."""
+
+    rows: int
+    units: int
+
+    def limited_to(self, units: int) -> "Size":
+        """For a statistic that also rests on a second sample, which has that many units."""
+        return Size(self.rows, min(self.units, units))
+
+
+class Bootstrap:
+    """Resamples whole units. `units` labels each row with its unit.
+
+    `stream` names the sample, so that a task and its control are resampled independently.
+    """
+
+    def __init__(self, units: ArrayLike, resampling: Resampling, stream: str) -> None:
+        labels, self._unit_of_row = np.unique(np.asarray(units), return_inverse=True)
+        self.size = Size(len(self._unit_of_row), len(labels))
+        self._resamples = resampling.resamples
+        self._seed = [resampling.seed, zlib.crc32(stream.encode())]
+
+    def units_among(self, rows: Mask) -> int:
+        return len(np.unique(self._unit_of_row[rows]))
+
+    def totals(self, columns: Values) -> Values:
+        """Sums each column over the rows: first as they are, then in each resample."""
+        by_unit = np.zeros((self.size.units, columns.shape[1]))
+        np.add.at(by_unit, self._unit_of_row, columns)
+        return np.vstack([by_unit.sum(0), *self._resampled(by_unit)])
 
     def means(self, scores: Scores) -> Scores:
-        if not scores:
-            return {}
-        columns = np.column_stack([np.ones(self.n), *scores.values()])
-        sums = np.zeros((self._clusters, columns.shape[1]))
-        np.add.at(sums, self._cluster, columns)
-        totals = np.vstack([sums.sum(0), *self._resampled(sums)])
-        return dict(zip(scores, (totals[:, 1:] / totals[:, :1]).T, strict=True))
+        totals = self.totals(np.column_stack([np.ones(self.size.rows), *scores.values()]))
+        with np.errstate(invalid="ignore"):  # there may be no rows
+            means = totals[:, 1:] / totals[:, :1]
+        return dict(zip(scores, means.T, strict=True))
 
-    def mean(self, values: Values) -> Values:
-        return self.means({"": values})[""]
+    def draw_weights(self, draws: int) -> Values:
+        """How often each random circuit occurs: once, and then as in each resample of them."""
+        rng = np.random.default_rng([*self._seed, 1])
+        resampled = rng.multinomial(draws, np.full(draws, 1 / draws), self._resamples)
+        return np.vstack([np.ones(draws), resampled])
 
-    def mean_over_draws(self, statistics: Sequence[Values]) -> Values:
-        """The mean of statistics that are themselves a sample, resampling them too."""
-        rng, count = np.random.default_rng([*self._seed, 1]), len(statistics)
-        weights = rng.multinomial(count, np.full(count, 1 / count), self._size)
-        weights = np.vstack([np.ones(count), weights])
-        return (weights * np.column_stack(statistics)).sum(1) / count
-
-    def _resampled(self, sums: Values) -> list[Values]:
-        count = self._clusters
-        if count < 2:  # every resample would be the sample, and the interval a point
-            return [np.full((self._size, sums.shape[1]), np.nan)]
-        rng, step, chunks = np.random.default_rng(self._seed), max(1, CHUNK // count), []
-        for start in range(0, self._size, step):
-            rows = min(step, self._size - start)
-            drawn = rng.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
-            weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
-            chunks.append(weights.astype(float) @ sums)
-        return chunks
+    def _resampled(self, by_unit: Values) -> Iterator[Values]:
+        units = self.size.units
+        if units < 2:  # every resample would be the sample, and the interval a point
+            yield np.full((self._resamples, by_unit.shape[1]), np.nan)
+            return
+        rng = np.random.default_rng(self._seed)
+        step = max(1, CHUNK // units)
+        for start in range(0, self._resamples, step):
+            count = min(step, self._resamples - start)
+            drawn = rng.integers(units, size=(count, units))
+            drawn += units * np.arange(count)[:, None]  # so that one bincount serves them all
+            weights = np.bincount(drawn.ravel(), minlength=count * units).reshape(count, units)
+            yield weights.astype(float) @ by_unit
 
 
-def interval(statistic: Values) -> tuple[float, float]:
-    """95%. With no interpolation, which would turn infinite draws into NaN."""
-    if len(statistic) < 2 or np.isnan(statistic).any():
+def interval(statistic: Values, units: int) -> tuple[float, float]:
+    """The 95% interval, or NaN where there is none."""
+    if units < 2 or np.isnan(statistic).any():
         return np.nan, np.nan
-    low, high = np.quantile(statistic[1:], [0.025, 0.975], method="inverted_cdf")
+    tail = _expanded_tail(units)
+    # Interpolation would turn infinite resamples into NaN.
+    low, high = np.quantile(statistic[1:], [tail, 1 - tail], method="inverted_cdf")
     return float(low), float(high)
+
+
+@cache
+def _expanded_tail(units: int) -> float:
+    """Hesterberg's stand-in for 2.5%, whose percentiles are too close with few units."""
+    from scipy.special import ndtr, stdtrit  # showing stored results needs no scipy
+
+    return float(ndtr(-sqrt(units / (units - 1)) * stdtrit(units - 1, 0.975)))

@@ -1,93 +1,147 @@
 """A claim's estimates on its own task and model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from circuitaudit.analysis import quantities
-from circuitaudit.analysis.bootstrap import Bootstrap
+from circuitaudit.analysis import specificity
+from circuitaudit.analysis.bootstrap import Resampling
 from circuitaudit.analysis.estimates import NO_METHOD, Estimates
-from circuitaudit.analysis.quantities import necessity, ratio
-from circuitaudit.analysis.sample import Sample, bootstrap_of
-from circuitaudit.analysis.scores import Scores, has_diverged, named, read_scores
-from circuitaudit.methods import compared
+from circuitaudit.analysis.independence import single_counterfactual_share
+from circuitaudit.analysis.quantities import necessity, of_ablations, ratio, spread
+from circuitaudit.analysis.sample import Sample
+from circuitaudit.analysis.scope import Scope, ablation_runs
+from circuitaudit.analysis.scores import Scores, has_diverged, named, on_rows
+from circuitaudit.methods import compared, without_stress_test
 
 
 class ClaimAnalysis:
-    def __init__(self, sample: Sample, settings: Mapping[str, Any], is_edges: bool) -> None:
-        self.is_edges = is_edges
-        self.sample, self.settings, self.out = sample, settings, Estimates()
-        self.methods: Sequence[str] = settings["methods"]
-        self.bootstrap = bootstrap_of(sample.prompts, settings, "task")
-        self.n = self.bootstrap.n
-        quantities.add_baseline(self.out, "all", self.bootstrap, sample.baseline)
-        self.means: dict[str, Scores] = {}
-        for method in self.methods:
-            scores = sample.runs[method]
-            self.means[method] = quantities.add_ablations(
-                self.out, method, "all", self.bootstrap, scores
-            )
-            self._add_confounds(method, scores, self.means[method])
-        self._add_spreads()
+    """Estimates the claim's own sample at once. Each `add_` method adds something beside it."""
 
-    def _add_confounds(self, method: str, scores: Scores, means: Scores) -> None:
-        full, add = means["intact"], self.out.add
-        diverged = has_diverged(scores["knockout_frozen_norm"], scores["intact"])
-        frozen = np.nan if diverged else necessity(means["knockout_frozen_norm"], full)
-        add("necessity_frozen_norm", method, "all", frozen, self.n)
-        for complement, mean in named(means, "isolation:").items():
-            add("sufficiency", method, f"complement:{complement}", ratio(mean, full), self.n)
-            own = "all" if complement == "heads" else "heads"
-            add("sufficiency", method, f"complement:{own}", ratio(means["isolation"], full), self.n)
+    def __init__(
+        self, sample: Sample, methods: Sequence[str], resampling: Resampling, is_edges: bool
+    ) -> None:
+        self.methods = methods
+        self.resampling = resampling
+        self.is_edges = is_edges
+        self.out = Estimates()
+        self.task = Scope(self.out, "all", sample, resampling)
+        self.task.add_baseline()
+        self.task.add_spelling()
+        if "counterfactual" in sample.baseline:
+            self.task.add_restorations()
+            share = single_counterfactual_share(sample.prompts)
+            self.task.add_value("single_counterfactual_share", share)
+        else:
+            self.task.add_null("restoration")
+        by_method = {}
+        for method in methods:
+            by_method[method] = self.task.add_ablations(method)
+            means = self.task.means(self.task.sample.runs[method])
+            self._add_frozen_norms(method, means)
+            self._add_complements(method, means)
+            self._add_nodes(method, means)
+        self._add_spreads(by_method)
+
+    def _add_frozen_norms(self, method: str, means: Scores) -> None:
+        sample = self.task.sample
+        frozen = necessity(means["knockout_frozen_norm"], means["intact"])
+        if has_diverged(sample.runs[method]["knockout_frozen_norm"], sample.baseline["intact"]):
+            frozen = np.full_like(frozen, np.nan)
+        self.task.add("necessity_frozen_norm", method, frozen)
+
+    def _add_complements(self, method: str, means: Scores) -> None:
+        """R under each choice of complement, where another than the claim's was run."""
+        by_complement = named(means, "isolation:")
+        for other, chosen in (("heads", "all"), ("all", "heads")):
+            if other in by_complement:
+                by_complement.setdefault(chosen, means["isolation"])
+        for complement, mean in by_complement.items():
+            recovered = ratio(mean, means["intact"])
+            self.out.add(
+                "sufficiency", method, f"complement:{complement}", recovered, self.task.size
+            )
+
+    def _add_nodes(self, method: str, means: Scores) -> None:
+        full = means["intact"]
         alone = {node: necessity(mean, full) for node, mean in named(means, "node:").items()}
         for node, statistic in alone.items():
-            add("necessity", method, f"node:{node}", statistic, self.n)
+            self.out.add("necessity", method, f"node:{node}", statistic, self.task.size)
         if alone and not self.is_edges:  # an edge circuit is not the sum of the nodes it touches
-            total = np.sum(list(alone.values()), axis=0)
-            add("necessity_node_sum", method, "all", total, self.n)
-            add("interaction", method, "all", necessity(means["knockout"], full) - total, self.n)
+            with np.errstate(invalid="ignore"):
+                total = np.sum(list(alone.values()), axis=0)
+                interaction = necessity(means["knockout"], full) - total
+            self.task.add("necessity_node_sum", method, total)
+            self.task.add("interaction", method, interaction)
         for head, change in named(means, "backup:").items():
-            add("backup", method, f"node:{head}", change, self.n)
+            self.out.add("backup", method, f"node:{head}", change, self.task.size)
 
-    def _add_spreads(self) -> None:
-        if methods := compared(self.methods):
-            for name, run in (("necessity", "knockout"), ("sufficiency", "isolation")):
-                shares = [ratio(self.means[m][run], self.means[m]["intact"]) for m in methods]
-                self.out.add(f"{name}_spread", NO_METHOD, "all", np.ptp(shares, axis=0), self.n)
+    def _add_spreads(self, by_method: Mapping[str, Scores]) -> None:
+        if not compared(self.methods):
+            return
+        across = {
+            "necessity": without_stress_test(self.methods),
+            "sufficiency": without_stress_test(self.methods),
+            "necessity_scaled": compared(self.methods),
+            "sufficiency_scaled": compared(self.methods),
+        }
+        for quantity, methods in across.items():
+            if quantity in by_method[self.methods[0]]:
+                statistics = [by_method[method][quantity] for method in methods]
+                self.task.add(f"{quantity}_spread", NO_METHOD, spread(statistics))
 
-    def add_restoration(self, scores: Scores) -> None:
-        means = self.bootstrap.means(self.sample.baseline | scores)
-        restored, full = (means[run] - means["counterfactual"] for run in ("restoration", "intact"))
-        self.out.add("restoration", NO_METHOD, "all", ratio(restored, full), self.n)
-
-    def add_control(self, name: str, inputs: Mapping[str, Any]) -> None:
-        scope, control = f"control:{name}", Sample.read(inputs)
-        bootstrap = self._other(scope, control)
+    def add_control(
+        self, name: str, sample: Sample, task_runs: Mapping[str, Scores], threshold: float
+    ) -> None:
+        """`task_runs` has, by method, the task under the intervention that the control got."""
+        control = self._other_task(f"control:{name}", sample)
+        control.add_spelling()
+        specificity.add_shared_prompts(self.task, control)
         for method in self.methods:
-            own = self.sample.baseline | read_scores(inputs["task_runs"][method])
-            task, other = self.bootstrap.means(own), bootstrap.means(control.runs[method])
-            quantities.add_specificity(self.out, method, scope, task, other, (self.n, bootstrap.n))
+            on_task = on_rows(task_runs[method], self.task.whole.kept)
+            specificity.add_specificity(self.task, on_task, control, method, threshold)
 
-    def add_contrast(self, name: str, contrast: Sample) -> None:
-        scope, method = f"contrast:{name}", self.methods[0]
-        bootstrap = self._other(scope, contrast)
-        lengths = np.array([len(answer[0]) for answer in contrast.prompts["answer"]], dtype=float)
-        means = bootstrap.means(contrast.runs[method] | {"answer_tokens": lengths})
-        share = necessity(means["knockout"], means["intact"])
-        done = self.out.does_the_task(scope)
-        self.out.add("necessity", method, scope, share if done else np.nan, bootstrap.n)
+    def add_contrast(self, name: str, sample: Sample) -> None:
+        method = self.methods[0]
+        contrast = self._other_task(f"contrast:{name}", sample)
+        lengths = np.array(list(map(_answer_tokens, contrast.sample.prompts["answer"])), float)
+        means = contrast.means(contrast.sample.runs[method] | {"answer_tokens": lengths})
+        lost = necessity(means["knockout"], means["intact"])
+        if not self.out.does_the_task(contrast.name):
+            lost = np.full_like(lost, np.nan)
+        contrast.add("necessity", method, lost)
         delta = ratio(means["answer_ce_delta"], means["answer_tokens"])
-        self.out.add("ce_delta_answer", method, scope, delta, bootstrap.n)
+        contrast.add("ce_delta_answer", method, delta)
 
     def add_counterfactual(self, name: str, sample: Sample) -> None:
-        scope = f"counterfactual:{name}"
-        bootstrap = bootstrap_of(sample.prompts, self.settings, "task")
-        quantities.add_baseline(self.out, scope, bootstrap, sample.baseline)
-        for method, scores in sample.runs.items():
-            quantities.add_ablations(self.out, method, scope, bootstrap, scores)
+        scope = Scope(self.out, f"counterfactual:{name}", sample, self.resampling)
+        scope.add_baseline()
+        for method in sample.runs:
+            scope.add_ablations(method)
 
-    def _other(self, scope: str, sample: Sample) -> Bootstrap:
-        bootstrap = bootstrap_of(sample.prompts, self.settings, scope)
-        quantities.add_baseline(self.out, scope, bootstrap, sample.baseline)
-        return bootstrap
+    def add_breakdown(self, column: str, values: Sequence[str]) -> None:
+        """Necessity and R for each value of one of the user's columns, given by `prompt_id`."""
+        whole = self.task.whole
+        runs = {method: ablation_runs(scores) for method, scores in whole.runs.items()}
+        slim = Sample(whole.prompts, whole.baseline, runs, {}, whole.keeps_correct)
+        codes, labels = pd.factorize(pd.Series(values), sort=True)
+        for code, label in enumerate(labels):
+            rows = slim.only(codes == code)
+            scope = Scope(self.out, f"by:{column}={label}", rows, self.resampling)
+            scope.add_baseline()
+            for method in self.methods:
+                statistics = of_ablations(scope.means(scope.sample.runs[method]))
+                for quantity in ("necessity", "sufficiency"):
+                    if quantity in statistics:
+                        scope.add(quantity, method, statistics[quantity])
+
+    def _other_task(self, name: str, sample: Sample) -> Scope:
+        scope = Scope(self.out, name, sample, self.resampling, stream=name)
+        scope.add_baseline()
+        return scope
+
+
+def _answer_tokens(answer: Sequence[Sequence[int]]) -> int:
+    """A set counts as one token, however long its members."""
+    return len(answer[0]) if len(answer) == 1 else min(len(answer), 1)

@@ -1,12 +1,11 @@
 """The table of estimates, and the way to look one up."""
 
 from dataclasses import dataclass
-from math import isnan, nan
+from math import isinf, isnan, nan
 
-import numpy as np
 import pandas as pd
 
-from circuitaudit.analysis.bootstrap import interval
+from circuitaudit.analysis.bootstrap import Size, interval
 from circuitaudit.analysis.scores import Values
 from circuitaudit.storage.schema import frame
 
@@ -26,40 +25,50 @@ class Estimate:
     low: float = nan
     high: float = nan
     n: int = 0
+    units: int = 0  # behind the interval
 
     @property
     def is_missing(self) -> bool:
         return isnan(self.value)
 
     @property
+    def is_not_finite(self) -> bool:
+        """Whether it was measured, and gave no number."""
+        return self.is_missing and self.n > 0
+
+    @property
     def is_above_zero(self) -> bool:
         """With its whole interval."""
         return self.value > 0 and self.low > 0
-
-    def is_clear_of(self, threshold: float) -> bool:
-        return self.low > threshold or self.high < threshold
 
 
 class Estimates:
     def __init__(self, table: pd.DataFrame | None = None) -> None:
         self._rows: dict[tuple[str, str, str], Estimate] = {}
         for row in [] if table is None else table.to_dict("records"):
-            self._rows[row["quantity"], row["method"], row["scope"]] = Estimate(
-                row["estimate"], row["ci_low"], row["ci_high"], row["n"]
-            )
+            units = 0 if pd.isna(row["units"]) else row["units"]  # older results lack it
+            estimate = Estimate(row["estimate"], row["ci_low"], row["ci_high"], row["n"], units)
+            self._rows[row["quantity"], row["method"], row["scope"]] = estimate
 
-    def add(
-        self, quantity: str, method: str, scope: str, statistic: Values | float, n: int
-    ) -> None:
-        """A float has no interval."""
-        if (quantity, method, scope) in self._rows:
-            raise ValueError(f"{quantity}, {method}, {scope} is estimated twice")
-        values = np.atleast_1d(statistic).astype(float)
-        if np.isinf(values[0]) and quantity not in MAY_BE_INFINITE:
-            values[0] = nan
-        # Ratios of counts often equal a threshold, and rounding error must not pick the side.
-        value, low, high = (float(f"{x:.{DIGITS}g}") for x in (values[0], *interval(values)))
-        self._rows[quantity, method, scope] = Estimate(value, low, high, n)
+    def add(self, quantity: str, method: str, scope: str, statistic: Values, size: Size) -> None:
+        """A resampled statistic, with its interval."""
+        value = float(statistic[0])
+        if isinf(value) and quantity not in MAY_BE_INFINITE:
+            self._put((quantity, method, scope), Estimate(n=size.rows, units=size.units))
+            return
+        low, high = interval(statistic, size.units)
+        estimate = Estimate(_rounded(value), _rounded(low), _rounded(high), size.rows, size.units)
+        self._put((quantity, method, scope), estimate)
+
+    def add_value(self, quantity: str, method: str, scope: str, value: float, n: int) -> None:
+        """A number that has no interval."""
+        finite = nan if isinf(value) else _rounded(value)
+        self._put((quantity, method, scope), Estimate(finite, n=n))
+
+    def _put(self, key: tuple[str, str, str], estimate: Estimate) -> None:
+        if key in self._rows:
+            raise ValueError(f"{', '.join(key)} is estimated twice")
+        self._rows[key] = estimate
 
     def get(self, quantity: str, method: str = NO_METHOD, scope: str = "all") -> Estimate:
         """All NaN if it was not measured."""
@@ -68,14 +77,34 @@ class Estimates:
     def scoped(self, quantity: str, method: str, kind: str) -> dict[str, Estimate]:
         """By name, for the scopes `kind:name`."""
         return {
-            key[2].removeprefix(f"{kind}:"): estimate
-            for key, estimate in self._rows.items()
-            if key[:2] == (quantity, method) and key[2].startswith(f"{kind}:")
+            scope.removeprefix(f"{kind}:"): estimate
+            for (its_quantity, its_method, scope), estimate in self._rows.items()
+            if (its_quantity, its_method) == (quantity, method) and scope.startswith(f"{kind}:")
         }
 
+    def draws(self, method: str, scope: str = "all") -> int:
+        """How many random circuits were scored there."""
+        return self.get("random_p", method, scope).n
+
+    def task_test(self, scope: str = "all") -> tuple[Estimate, Estimate]:
+        """The baseline and the gap on all rows, those that `keep` leaves out included."""
+        suffix = "_all_rows" if ("gap_all_rows", NO_METHOD, scope) in self._rows else ""
+        return self.get(f"baseline{suffix}", scope=scope), self.get(f"gap{suffix}", scope=scope)
+
     def does_the_task(self, scope: str = "all") -> bool:
-        return all(self.get(name, NO_METHOD, scope).is_above_zero for name in ("baseline", "gap"))
+        return all(estimate.is_above_zero for estimate in self.task_test(scope))
+
+    def has_finite_baseline(self, scope: str = "all") -> bool:
+        return not any(estimate.is_missing for estimate in self.task_test(scope))
 
     def table(self) -> pd.DataFrame:
-        rows = [(*key, e.value, e.low, e.high, e.n) for key, e in self._rows.items()]
+        rows = [
+            (*key, estimate.value, estimate.low, estimate.high, estimate.n, estimate.units)
+            for key, estimate in self._rows.items()
+        ]
         return frame("estimates", rows)
+
+
+def _rounded(value: float) -> float:
+    """Ratios of counts often equal a threshold, and rounding error must not pick the side."""
+    return float(f"{value:.{DIGITS}g}")

@@ -4,10 +4,9 @@ from math import ceil
 
 import numpy as np
 
-from circuitaudit.analysis.bootstrap import Bootstrap
-from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.quantities import ratio
-from circuitaudit.analysis.scores import Scores, Values, named
+from circuitaudit.analysis.scope import Scope, ablation_runs
+from circuitaudit.analysis.scores import Scores, Values, named, on_rows
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.subsets import role_parts
 
@@ -17,16 +16,37 @@ def part_scope(circuit: Circuit, part: object) -> str:
 
 
 class Evidence:
-    """`scores` has the claim's runs under its primary method, and those of one kind of evidence."""
+    """`scores` has the runs of one kind of evidence, on every row of the task."""
 
     def __init__(
-        self, out: Estimates, method: str, bootstrap: Bootstrap, circuit: Circuit, scores: Scores
+        self, task: Scope, method: str, circuit: Circuit, scores: Scores, seed: int
     ) -> None:
-        self._out, self._method, self._n = out, method, bootstrap.n
-        self.circuit, self.scores, self.means = circuit, scores, bootstrap.means(scores)
+        self._out = task.out
+        self._size = task.size
+        self._method = method
+        self.circuit = circuit
+        self._seed = seed
+        self.scores = {
+            "intact": task.sample.baseline["intact"],
+            **ablation_runs(task.sample.runs[method]),
+            **on_rows(scores, task.whole.kept),
+        }
+        self.means = task.bootstrap.means(self.scores)
 
-    def _add(self, quantity: str, statistic: Values | float, scope: str = "all") -> None:
-        self._out.add(quantity, self._method, scope, statistic, self._n)
+    def add(self, test: str) -> None:
+        """`test` is an entry of the claim's `evidence`."""
+        tests = {
+            "per_prompt": self.per_prompt,
+            "completeness": self.completeness,
+            "minimality": self.minimality,
+            "hypothesis_tests": self.hypothesis_tests,
+            "size_curve": self.size_curve,
+        }
+        if self._size.rows:  # `keep` may leave none
+            tests[test]()
+
+    def _add(self, quantity: str, statistic: Values, scope: str = "all") -> None:
+        self._out.add(quantity, self._method, scope, statistic, self._size)
 
     def _distance(self, first: str, second: str) -> Values:
         return np.abs(ratio(self.means[first] - self.means[second], self.means["intact"]))
@@ -35,12 +55,14 @@ class Evidence:
         self._add("kl_divergence", self.means["kl_divergence"])
         self._add("top1_agreement", self.means["top1_agreement"])
         # No interval: a resample would have to choose its worst tenth anew.
-        count, alone, full = ceil(self._n / 10), self.scores["isolation"], self.scores["intact"]
+        count = ceil(self._size.rows / 10)
+        alone = self.scores["isolation"]
+        full = self.scores["intact"]
         worst = np.argsort(np.nan_to_num(alone - full, nan=-np.inf), kind="stable")[:count]
-        recovered = ratio(alone[worst].mean(), full[worst].mean())
-        divergence = np.sort(self.scores["kl_divergence"])[-count:].mean()
-        self._out.add("sufficiency_worst_tenth", self._method, "all", recovered, count)
-        self._out.add("kl_divergence_worst_tenth", self._method, "all", divergence, count)
+        recovered = float(ratio(alone[worst].mean(), full[worst].mean()))
+        divergence = float(np.sort(self.scores["kl_divergence"])[-count:].mean())
+        self._out.add_value("sufficiency_worst_tenth", self._method, "all", recovered, count)
+        self._out.add_value("kl_divergence_worst_tenth", self._method, "all", divergence, count)
 
     def completeness(self) -> None:
         gaps = {
@@ -63,6 +85,11 @@ class Evidence:
             ]
             self._add("minimality", np.max(gaps, axis=0), part_scope(self.circuit, part))
 
+    def hypothesis_tests(self) -> None:
+        from circuitaudit.analysis.hypotheses import add_tests  # scipy is slow to import
+
+        add_tests(self._out, self._method, self.circuit, self.scores, self._seed)
+
     def size_curve(self) -> None:
         sizes = named(self.means, "size:")
         empty = sizes.pop("empty")
@@ -72,6 +99,7 @@ class Evidence:
         }
         for share, faithfulness in curve.items():
             self._add("faithfulness", faithfulness, f"size:{share}")
-        shares, heights = list(map(float, curve)), np.array(list(curve.values()))
+        shares = list(map(float, curve))
+        heights = np.array(list(curve.values()))
         self._add("cpr", np.asarray(np.trapezoid(heights, shares, axis=0)))
         self._add("cmd", np.asarray(np.trapezoid(np.abs(1 - heights), shares, axis=0)))

@@ -1,42 +1,61 @@
 """The measurements of one model on one set of prompts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from circuitaudit.analysis.bootstrap import Bootstrap
-from circuitaudit.analysis.scores import Scores, read_scores
+from circuitaudit.analysis.bootstrap import Bootstrap, Resampling
+from circuitaudit.analysis.independence import units
+from circuitaudit.analysis.scores import Draws, Mask, Scores, on_rows, read_runs, read_scores
 from circuitaudit.storage.parquet import read_cached
-
-
-def bootstrap_of(prompts: pd.DataFrame, settings: Mapping[str, Any], stream: str) -> Bootstrap:
-    """Over clusters, or over prompts where there are none or, as within a template, only one."""
-    clustered = prompts["cluster"].nunique() > 1
-    units = list(prompts["cluster"]) if clustered else range(len(prompts))
-    return Bootstrap(units, settings["bootstrap"], settings["seed"], stream)
 
 
 @dataclass(frozen=True)
 class Sample:
-    prompts: pd.DataFrame
-    baseline: Scores
-    runs: dict[str, Scores]  # by method, each with the baseline's too
+    prompts: pd.DataFrame  # its index is the `prompt_id`
+    baseline: Scores  # the runs that depend on no ablation method
+    runs: dict[str, Scores]  # by method
+    draws: dict[str, Draws]  # by method
+    keeps_correct: bool = False  # whether the rows that the model gets wrong are still to go
 
     @classmethod
-    def read(cls, inputs: Mapping[str, Any], draws: int = 0) -> "Sample":
-        baseline = read_scores(inputs["baseline"])
-        runs = {
-            method: baseline | read_scores(own, draws) for method, own in inputs["runs"].items()
-        }
-        return cls(read_cached(inputs["prompts"]), baseline, runs)
+    def read(
+        cls,
+        prompts: str,
+        baseline: Sequence[str],
+        runs: Mapping[str, Sequence[str]],
+        draws: int = 0,
+        keeps_correct: bool = False,
+    ) -> "Sample":
+        table = read_cached(prompts)
+        intact = read_scores(baseline)
+        if not table["has_counterfactual"].all():
+            intact.pop("counterfactual", None)
+        sample = cls(table, intact, {}, {}, keeps_correct)
+        for method, paths in runs.items():
+            sample.runs[method], sample.draws[method] = read_runs(paths, len(table), draws)
+        return sample
 
-    def only(self, rows: NDArray[np.bool_]) -> "Sample":
-        def cut(scores: Scores) -> Scores:
-            return {run: values[rows] for run, values in scores.items()}
+    @property
+    def kept(self) -> Mask:
+        """The rows to score. One with no finite score stays, so that the estimates show it."""
+        if self.keeps_correct:
+            return np.not_equal(self.baseline["correct"], 0)
+        return np.ones(len(self.prompts), dtype=bool)
 
-        runs = {method: cut(scores) for method, scores in self.runs.items()}
-        return Sample(self.prompts[rows], cut(self.baseline), runs)
+    def scored(self) -> "Sample":
+        return replace(self.only(self.kept), keeps_correct=False) if self.keeps_correct else self
+
+    def only(self, rows: Mask) -> "Sample":
+        return Sample(
+            self.prompts[rows],
+            on_rows(self.baseline, rows),
+            {method: on_rows(scores, rows) for method, scores in self.runs.items()},
+            {method: draws.only(rows) for method, draws in self.draws.items()},
+            self.keeps_correct,
+        )
+
+    def bootstrap(self, resampling: Resampling, stream: str = "task") -> Bootstrap:
+        return Bootstrap(units(self.prompts), resampling, stream)

@@ -3,67 +3,113 @@
 from collections.abc import Iterator
 
 from circuitaudit.analysis.estimates import Estimates, for_comparison
-from circuitaudit.criteria import consistency, necessity
+from circuitaudit.analysis.scope import SPELLING_FACTOR
+from circuitaudit.criteria import consistency, necessity, specificity
 from circuitaudit.criteria.confounds import QUANTITIES
-from circuitaudit.criteria.judge import Judgement, Setup
+from circuitaudit.criteria.judge import Judgement
+from circuitaudit.criteria.setup import Setup
+from circuitaudit.criteria.summary import amount_needed
 from circuitaudit.methods import reads_counterfactuals
 from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import listed, number, threshold
 
-SIGNIFICANCE, FEWEST_DRAWS = 0.05, 19
-LEAST_FAITHFULNESS, MOST_RECOVERED = 0.70, 1.3
+SIGNIFICANCE = 0.05
+DRAWS_FOR_P = 19  # with fewer, p is over 0.05 whatever the draws show
+LEAST_FAITHFULNESS = 0.70
+MOST_RECOVERED = 1.3
+MOST_COVERED = 0.5
+MOST_PROMPTS = 0.5
 STEP_RANGE = 2
 
 
 def cautions(estimates: Estimates, judgement: Judgement, setup: Setup) -> list[str]:
-    found = list(_thresholds(setup.thresholds))
-    if estimates.does_the_task():
-        for check in (_strength, _controls, _stress_tests, _counterfactuals, _replicas):
-            found += check(estimates, judgement, setup)
+    """The most serious come first: those that put the numbers in doubt, and then the verdicts."""
+    found = [*_spelling(estimates), *_thresholds(setup.thresholds)]
+    if judgement.has_task:
+        found += _doubts(judgement, setup)
+        found += _random_baseline(estimates, judgement, setup)
+        found += _easy_sufficiency(estimates, judgement, setup)
+        found += _controls(estimates, setup)
+        found += _counterfactuals(estimates, setup)
+        found += _axes(judgement)
+        found += _replicas(judgement)
+        found += _stress_tests(estimates, judgement, setup)
     return found
 
 
+def _spelling(estimates: Estimates) -> Iterator[str]:
+    shares = {"the task": estimates.get("other_spelling_share")}
+    for name, share in estimates.scoped("other_spelling_share", "none", "control").items():
+        shares[f"the control {name}"] = share
+    for task, share in shares.items():
+        if share.value > MOST_PROMPTS:
+            yield (
+                f"On {share.value:.0%} of the prompts of {task}, the model finds the answer "
+                f"{SPELLING_FACTOR} times likelier in its other spelling (with or without a "
+                "leading space). Set `answer_prefix`."
+            )
+
+
 def _thresholds(limits: Thresholds) -> Iterator[str]:
-    defaults = Thresholds().model_dump()
-    if changed := [
+    defaults = dict(Thresholds())
+    changed = [
         f"{name} {threshold(value)} (default {threshold(defaults[name])})"
-        for name, value in limits.model_dump().items()
+        for name, value in limits
         if value != defaults[name]
-    ]:
+    ]
+    if changed:
         yield f"The thresholds are not the defaults: {listed(changed)}."
 
 
-def _strength(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
-    method = setup.methods[0]
+def _doubts(judgement: Judgement, setup: Setup) -> Iterator[str]:
     for criterion, verdict in judgement.verdicts.items():
-        if verdict.decisive is False:
-            by_difference = criterion == "I3" and setup.thresholds.specificity == 1
-            unclear = "the task's and the control's necessity may be equal"
-            why = unclear if by_difference else "an interval includes its threshold"
-            yield f"{criterion} is not decisive: {why}."
-    limits, i1 = setup.thresholds, judgement.verdicts["I1"]
-    if i1.outcome == "fail" and i1.estimate.value > limits.necessity:
-        random = number(estimates.get("random_necessity", method).value, limits.random)
+        if not verdict.doubt:
+            continue
+        if verdict.doubt.is_on_threshold:
+            why = "an estimate sits on its threshold"
+        elif amount := amount_needed(verdict.doubt, setup.unit):
+            why = f"it would take about {amount}"
+        else:
+            why = "part of its evidence has no interval"
+        yield f"{criterion} is not decisive: {why}."
+
+
+def _random_baseline(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
+    limits = setup.thresholds
+    verdict = judgement.verdicts["I1"]
+    if verdict.outcome == "fail" and verdict.estimate.value > limits.necessity:
+        random = number(estimates.get("random_necessity", setup.primary).value, limits.random)
         yield f"I1 fails on its baseline alone: random circuits have a necessity of {random}."
-    p = estimates.get("random_p", method)
-    if p.n >= FEWEST_DRAWS and p.value > SIGNIFICANCE:
-        yield f"Some random circuits are as necessary as this one (p = {number(p.value, 0.05)})."
-    if judgement.verdicts["I2"].passed:
-        faithfulness = estimates.get("faithfulness", method).value
-        if faithfulness < LEAST_FAITHFULNESS:
-            yield (
-                f"Faithfulness is only {number(faithfulness, LEAST_FAITHFULNESS)}: much of R is "
-                "there without the circuit."
-            )
-        if (recovered := estimates.get("sufficiency", method).value) > MOST_RECOVERED:
-            yield (
-                f"R is {number(recovered, MOST_RECOVERED)}: the circuit alone outdoes the model, "
-                "so it leaves out parts that work against the answer."
-            )
+    p = estimates.get("random_p", setup.primary)
+    if p.n >= DRAWS_FOR_P and p.value > SIGNIFICANCE:
+        shown = number(p.value, SIGNIFICANCE)
+        yield f"Some random circuits are as necessary as this one (p = {shown})."
 
 
-def _controls(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
-    for each in setup.comparisons(estimates, setup.methods[0]):
+def _easy_sufficiency(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
+    if not judgement.verdicts["I2"].passed or setup.is_mediator:
+        return
+    if setup.covered_share > MOST_COVERED:
+        yield (
+            f"The circuit covers {setup.covered_share:.0%} of what could be ablated, so it is "
+            "sufficient with little left out."
+        )
+    faithfulness = estimates.get("faithfulness", setup.primary).value
+    if faithfulness < LEAST_FAITHFULNESS:
+        yield (
+            f"Faithfulness is only {number(faithfulness, LEAST_FAITHFULNESS)}: much of R is "
+            "there without the circuit."
+        )
+    recovered = estimates.get("sufficiency", setup.primary).value
+    if recovered > MOST_RECOVERED:
+        yield (
+            f"R is {number(recovered, MOST_RECOVERED)}: the circuit alone outdoes the model, "
+            "so it leaves out parts that work against the answer."
+        )
+
+
+def _controls(estimates: Estimates, setup: Setup) -> Iterator[str]:
+    for each in specificity.comparisons(estimates, setup.primary, setup):
         if each.is_inverted:
             yield (
                 f"The control {each.name} is inverted: its necessity ({each.control.value:.3g}) is "
@@ -78,55 +124,71 @@ def _controls(estimates: Estimates, judgement: Judgement, setup: Setup) -> Itera
             )
 
 
-def _stress_tests(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
-    method, *others = setup.methods
-    # I5 may leave zero out, so it is compared here, also where it is the primary method.
-    for other in (name for name in others if "zero" in (method, name)):
-        for criterion in ("I1", "I2"):
-            found = judgement.by_method[other][criterion].outcome
-            if found != judgement.verdicts[criterion].outcome:
-                yield f"Under {other} ablation, {criterion} would be '{found}'."
-    frozen = necessity.judge(estimates, method, setup.thresholds, quantity="necessity_frozen_norm")
-    if not frozen.estimate.is_missing and frozen.outcome != judgement.verdicts["I1"].outcome:
-        yield (
-            f"With frozen norms, necessity is {number(frozen.estimate.value)} and I1 would be "
-            f"'{frozen.outcome}'."
-        )
-
-
-def _counterfactuals(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
+def _counterfactuals(estimates: Estimates, setup: Setup) -> Iterator[str]:
     limits = setup.thresholds
     method = next(filter(reads_counterfactuals, setup.methods), "")
-    for quantity, name in QUANTITIES.items():
+    for quantity, limit in (("necessity", limits.necessity), ("sufficiency", limits.sufficiency)):
         found = estimates.scoped(quantity, method, "counterfactual")
-        values = [estimate.value for estimate in found.values()]
-        low, high = min(values, default=0), max(values, default=0)
-        spread = for_comparison(high - low)
-        if low < getattr(limits, quantity) <= high or spread > limits.method_spread:
-            each = listed(f"{number(own.value)} against '{which}'" for which, own in found.items())
-            yield f"The counterfactual matters: under {method} ablation, {name} is {each}."
+        values = [estimate.value for estimate in found.values() if not estimate.is_missing]
+        if not values:
+            continue
+        lies_across = min(values) < limit <= max(values)
+        if lies_across or for_comparison(max(values) - min(values)) > limits.method_spread:
+            each = listed(
+                f"{number(estimate.value)} against '{name}'" for name, estimate in found.items()
+            )
+            yield (
+                f"The counterfactual matters: under {method} ablation, {QUANTITIES[quantity]} is "
+                f"{each}."
+            )
 
 
-def _replicas(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
+def _axes(judgement: Judgement) -> Iterator[str]:
     passed = [criterion for criterion in ("I1", "I2") if judgement.verdicts[criterion].passed]
     if passed and judgement.verdicts["I4"].outcome != "fail":
         for outcome, found in consistency.judge_axes(judgement.contexts, passed):
             if outcome == "fail":
                 yield f"One axis of I4 went against it: {found}."
-    counted = judgement.contexts[judgement.contexts["counted"]]
-    seeds, checkpoints = (counted[counted["axis"] == axis] for axis in ("seed", "checkpoint"))
+
+
+def _replicas(judgement: Judgement) -> Iterator[str]:
+    counting = judgement.contexts[judgement.contexts["counted"]]
+    seeds = counting[counting["axis"] == "seed"]
+    checkpoints = counting[counting["axis"] == "checkpoint"]
     if (seeds["origin"] == "proposed").any():
         yield (
             "Circuits were proposed seed by seed: that can show such a circuit in each seed, not "
             "that it is the same one."
         )
+    if len(checkpoints) < consistency.FEWEST_CONTEXTS:
+        return
     if (checkpoints["origin"] != "claim").any():
         yield "Some checkpoints have a circuit of their own, so they do not test the claim's."
     steps = checkpoints["step"].dropna()
-    if len(steps) > 1 and steps.max() < STEP_RANGE * steps.min():
+    if len(steps) < consistency.FEWEST_CONTEXTS:
+        yield "The checkpoints' steps are not given, so they may span less than a twofold range."
+    elif steps.max() < STEP_RANGE * steps.min():
         yield (
             f"The checkpoints span less than a twofold range of steps ({steps.min():,.0f} to "
             f"{steps.max():,.0f})."
         )
-    elif len(checkpoints) > 1 and len(steps) < 2:
-        yield "The checkpoints' steps are not given, so they may span less than a twofold range."
+
+
+def _stress_tests(estimates: Estimates, judgement: Judgement, setup: Setup) -> Iterator[str]:
+    for method in setup.methods[1:]:
+        if "zero" not in (setup.primary, method):
+            continue
+        for criterion in ("I1", "I2"):
+            verdict = judgement.by_method[method][criterion]
+            if verdict.outcome == judgement.verdicts[criterion].outcome:
+                continue
+            if verdict.estimate.is_missing:
+                yield f"Under {method} ablation, {criterion} gave no finite score."
+            else:
+                yield f"Under {method} ablation, {criterion} would be '{verdict.outcome}'."
+    frozen = necessity.judge(estimates, setup.primary, setup, quantity="necessity_frozen_norm")
+    if not frozen.estimate.is_missing and frozen.outcome != judgement.verdicts["I1"].outcome:
+        yield (
+            f"With frozen norms, necessity is {number(frozen.estimate.value)} and I1 would be "
+            f"'{frozen.outcome}'."
+        )

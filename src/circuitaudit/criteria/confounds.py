@@ -1,46 +1,91 @@
 """I5: the finding does not hang on the ablation method."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from circuitaudit.analysis.estimates import Estimates
-from circuitaudit.criteria.verdict import Verdict, not_finite, outcome
+from circuitaudit.criteria.doubt import Doubt, doubt_of, of_all, of_any, too_few_draws
+from circuitaudit.criteria.setup import Setup
+from circuitaudit.criteria.verdict import Verdict, not_finite
 from circuitaudit.methods import compared, family
-from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import listed, number, threshold
 
 QUANTITIES = {"necessity": "necessity", "sufficiency": "R"}
+MOST_ROWS = 0.5
+
+ByMethod = Mapping[str, Mapping[str, Verdict]]
+Fault = tuple[str, Doubt | None]
 
 
-def judge(
-    estimates: Estimates, by_method: Mapping[str, Mapping[str, Verdict]], limits: Thresholds
-) -> Verdict:
-    if not (methods := compared(list(by_method))):
-        only = family(next(iter(by_method)))
-        reason = f"Only {only} ablation was run, so there is nothing to compare it with."
-        return Verdict("untested", ", ".join(by_method), reason)
-    label = ", ".join(methods)
-    spreads = {quantity: estimates.get(f"{quantity}_spread") for quantity in QUANTITIES}
-    judged = [by_method[method][criterion] for method in methods for criterion in ("I1", "I2")]
-    if any(verdict.estimate.is_missing for verdict in judged):
-        return not_finite(label)
+def judge(estimates: Estimates, by_method: ByMethod, setup: Setup) -> Verdict:
+    methods = compared(setup.methods)
+    label = ", ".join(methods or setup.methods)
+    if why := _nothing_to_compare(estimates, methods, setup):
+        return Verdict("untested", label, why)
+    # A mediator's R is shown and not judged.
+    quantities = ["necessity"] if setup.is_mediator else list(QUANTITIES)
+    for method in methods:
+        needed = [f"{quantity}_scaled" for quantity in quantities] + ["random_necessity"]
+        if any(estimates.get(quantity, method).is_not_finite for quantity in needed):
+            return Verdict("untested", label, not_finite(method).reason)
 
-    faults, ranges = [], []
-    for criterion in ("I1", "I2"):
-        outcomes = {method: by_method[method][criterion].outcome for method in methods}
-        if len(set(outcomes.values())) > 1:
-            each = listed(f"{found} under {method}" for method, found in outcomes.items())
-            faults.append(f"{criterion} is {each}")
-    for quantity, name in QUANTITIES.items():
-        values = [estimates.get(quantity, method).value for method in methods]
-        ranges.append(f"{name} ranges from {number(min(values))} to {number(max(values))}")
-        if spreads[quantity].value > limits.method_spread:
-            faults.append(f"{name} spreads by more than {threshold(limits.method_spread)}")
-    across = f"Across {listed(methods)} ablation, {listed(ranges)}"
-    if faults:
-        reason = f"{across}; the finding is method-conditional: {'; '.join(faults)}."
-    elif by_method[methods[0]]["I1"].outcome == "untested":
-        return Verdict("untested", label, f"{across}, but I1 is untested under each.")
-    else:
-        reason = f"{across}, with the same I1 and I2."
+    most = setup.thresholds.method_spread
+    spreads = {quantity: estimates.get(f"{quantity}_scaled_spread") for quantity in quantities}
     widest = max(spreads.values(), key=lambda spread: spread.value)
-    return Verdict(outcome(not faults), label, reason, widest)
+    ranges = listed(_range(estimates, quantity, methods) for quantity in quantities)
+    across = f"Across {listed(methods)} ablation, {ranges}"
+    faults = list(_disagreements(by_method, methods))
+    for quantity, spread in spreads.items():
+        if spread.value > most:
+            fault = f"scaled {QUANTITIES[quantity]} spreads by more than {threshold(most)}"
+            faults.append((fault, doubt_of(spread, most, is_above=True)))
+    if faults:
+        named = "; ".join(fault for fault, _ in faults)
+        reason = f"{across}; the finding is method-conditional: {named}."
+        return Verdict("fail", label, reason, widest, of_any(doubt for _, doubt in faults))
+    if by_method[setup.primary]["I1"].outcome == "untested":
+        return Verdict("untested", label, f"{across}, but I1 is untested under each.")
+
+    doubts = [doubt_of(spread, most, is_above=False) for spread in spreads.values()]
+    for method in methods:
+        if estimates.get("necessity", method).value > setup.thresholds.necessity:
+            doubts.append(too_few_draws(estimates.draws(method)))  # its I1 rests on them
+    return Verdict("pass", label, f"{across}, with the same I1 and I2.", widest, of_all(doubts))
+
+
+def _nothing_to_compare(estimates: Estimates, methods: Sequence[str], setup: Setup) -> str:
+    if not methods:
+        only = family(setup.primary)
+        return f"Only {only} ablation was run, so there is nothing to compare it with."
+    if setup.is_empty:
+        return "The circuit is empty, so every method knocks out nothing."
+    alone = estimates.get("single_counterfactual_share").value
+    if alone > MOST_ROWS and set(methods) <= {"mean", "resample", "resample_shuffled"}:
+        return (
+            f"Here {listed(methods)} ablation are one computation: {alone:.0%} of the prompts have "
+            "a mean group (one template and token count) with one distinct counterfactual."
+        )
+    return ""
+
+
+def _disagreements(by_method: ByMethod, methods: Sequence[str]) -> Iterator[Fault]:
+    for criterion in ("I1", "I2"):
+        verdicts = [by_method[method][criterion] for method in methods]
+        if len({verdict.outcome for verdict in verdicts}) == 1:
+            continue
+        each = listed(f"{verdict.outcome} under {verdict.method}" for verdict in verdicts)
+        passes = [verdict.doubt for verdict in verdicts if verdict.outcome == "pass"]
+        fails = [verdict.doubt for verdict in verdicts if verdict.outcome == "fail"]
+        # An untested verdict is never decisive, so neither is a disagreement with it.
+        doubt = of_all([of_any(passes), of_any(fails)]) if passes and fails else Doubt()
+        yield f"{criterion} is {each}", doubt
+
+
+def _range(estimates: Estimates, quantity: str, methods: Sequence[str]) -> str:
+    def span(name: str) -> str:
+        values = [estimates.get(name, method).value for method in methods]
+        return f"{number(min(values))} to {number(max(values))}"
+
+    plain = span(quantity)
+    scaled = span(f"{quantity}_scaled")
+    found = f"{QUANTITIES[quantity]} ranges from {plain}"
+    return found if scaled == plain else f"{found} ({scaled} once scaled)"

@@ -6,44 +6,40 @@ import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimate, Estimates
 from circuitaudit.criteria import necessity, sufficiency
+from circuitaudit.criteria.setup import Setup
 from circuitaudit.criteria.verdict import Outcome, Verdict
-from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import counted, listed
 
 AXES = ("template", "seed", "checkpoint")
+FEWEST_AXES = 2
+FEWEST_CONTEXTS = 2
 SHARE = 0.8
 
 
-def judge_contexts(
-    contexts: pd.DataFrame, estimates: Estimates, method: str, limits: Thresholds
-) -> pd.DataFrame:
+def judge_contexts(contexts: pd.DataFrame, estimates: Estimates, setup: Setup) -> pd.DataFrame:
     """Fills in I1 and I2 for each context that counts."""
-    scopes = list(
-        zip(contexts["axis"] + ":" + contexts["context"], contexts["counted"], strict=True)
-    )
-    return contexts.assign(
-        **{
-            criterion: [
-                judge(estimates, method, limits, scope).outcome if counts else "untested"
-                for scope, counts in scopes
-            ]
-            for criterion, judge in (("I1", necessity.judge), ("I2", sufficiency.judge))
-        }
-    )
+    judged = contexts.assign(I1="untested", I2="untested")
+    for row in contexts.index[contexts["counted"]]:
+        scope = f"{contexts.at[row, 'axis']}:{contexts.at[row, 'context']}"
+        judged.at[row, "I1"] = necessity.judge(estimates, setup.primary, setup, scope).outcome
+        judged.at[row, "I2"] = sufficiency.judge(estimates, setup.primary, setup, scope).outcome
+    return judged
 
 
 def judge(contexts: pd.DataFrame, overall: Mapping[str, Verdict], method: str) -> Verdict:
+    """`overall` has the claim's I1 and I2."""
     if all(verdict.outcome == "untested" for verdict in overall.values()):
         return Verdict("untested", method, "I1 and I2 are untested, so nothing can replicate.")
     passed = [criterion for criterion, verdict in overall.items() if verdict.passed]
     axes = judge_axes(contexts, passed)
     outcomes = [outcome for outcome, _ in axes]
-    outcome: Outcome = "untested"
-    if outcomes.count("pass") >= 2 or outcomes.count("fail") >= 2:
-        outcome = "pass" if outcomes.count("pass") >= 2 else "fail"
     reason = f"Under {method} ablation, {'; '.join(found for _, found in axes)}."
-    replicated = Estimate() if outcome == "untested" else Estimate(outcomes.count("pass"))
-    return Verdict(outcome, method, reason, replicated)
+    replicated = Estimate(outcomes.count("pass"))
+    if outcomes.count("pass") >= FEWEST_AXES:
+        return Verdict("pass", method, reason, replicated, has_interval=False)
+    if outcomes.count("fail") >= FEWEST_AXES:
+        return Verdict("fail", method, reason, replicated, has_interval=False)
+    return Verdict("untested", method, reason)
 
 
 def judge_axes(contexts: pd.DataFrame, passed: list[str]) -> list[tuple[Outcome, str]]:
@@ -55,14 +51,16 @@ def _axis(axis: str, contexts: pd.DataFrame, passed: list[str]) -> tuple[Outcome
     counting = contexts[contexts["counted"]]
     if contexts.empty:
         return "untested", f"{axis}s are untested (none is listed)"
-    if len(counting) < 2:
+    if len(counting) < FEWEST_CONTEXTS:
         return "untested", f"{axis}s are untested ({len(counting)} of {len(contexts)} counted)"
     if not passed:
         return "fail", f"{axis}s have nothing to replicate (neither I1 nor I2 passed)"
+
     passes = {criterion: int((counting[criterion] == "pass").sum()) for criterion in passed}
     tally = listed(f"{criterion} in {count}" for criterion, count in passes.items())
-    left_out = len(contexts) - len(counting)
-    tally += f" of {counted(len(counting), axis)}" + (f", {left_out} left out" if left_out else "")
+    tally += f" of {counted(len(counting), axis)}"
+    if left_out := len(contexts) - len(counting):
+        tally += f", {left_out} left out"
     if min(passes.values()) / len(counting) >= SHARE:
         return "pass", f"it replicates across {axis}s ({tally})"
     unfailed = min(int((counting[criterion] != "fail").sum()) for criterion in passed)

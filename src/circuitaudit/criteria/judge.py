@@ -1,31 +1,17 @@
 """All five verdicts of one claim."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from math import isnan
 
 import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimate, Estimates
 from circuitaudit.criteria import confounds, consistency, necessity, specificity, sufficiency
-from circuitaudit.criteria.specificity import Comparison
-from circuitaudit.criteria.summary import NO_TASK, summarise
+from circuitaudit.criteria.setup import Setup
+from circuitaudit.criteria.summary import summarise
 from circuitaudit.criteria.verdict import Verdict
-from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import interval, number
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the criteria need to know besides the estimates."""
-
-    methods: Sequence[str]
-    thresholds: Thresholds = field(default_factory=Thresholds)
-    controls: Mapping[str, bool] = field(default_factory=dict)  # whether ablated at all positions
-    complement: str = "the complement"
-
-    def comparisons(self, estimates: Estimates, method: str) -> list[Comparison]:
-        return [Comparison.of(estimates, method, *control) for control in self.controls.items()]
 
 
 @dataclass(frozen=True)
@@ -34,43 +20,80 @@ class Judgement:
     by_method: dict[str, dict[str, Verdict]]  # I1 to I3
     contexts: pd.DataFrame
     summary: str
+    has_task: bool = True  # if not, every verdict is untested
 
 
 def judge_claim(estimates: Estimates, contexts: pd.DataFrame, setup: Setup) -> Judgement:
-    limits, primary = setup.thresholds, setup.methods[0]
     by_method = {
         method: {
-            "I1": necessity.judge(estimates, method, limits),
-            "I2": sufficiency.judge(estimates, method, limits, complement=setup.complement),
-            "I3": specificity.judge(setup.comparisons(estimates, method), method, limits),
+            "I1": necessity.judge(estimates, method, setup),
+            "I2": sufficiency.judge(estimates, method, setup),
+            "I3": specificity.judge(estimates, method, setup),
         }
         for method in setup.methods
     }
-    contexts = consistency.judge_contexts(contexts, estimates, primary, limits)
-    overall = {criterion: by_method[primary][criterion] for criterion in ("I1", "I2")}
-    verdicts = by_method[primary] | {
-        "I4": consistency.judge(contexts, overall, primary),
-        "I5": confounds.judge(estimates, by_method, limits),
+    primary = by_method[setup.primary]
+    contexts = consistency.judge_contexts(contexts, estimates, setup)
+    overall = {criterion: primary[criterion] for criterion in ("I1", "I2")}
+    verdicts = primary | {
+        "I4": consistency.judge(contexts, overall, setup.primary),
+        "I5": confounds.judge(estimates, by_method, setup),
     }
-    if estimates.does_the_task():
-        return Judgement(verdicts, by_method, contexts, summarise(verdicts))
+    if obstacle := _obstacle(estimates):
+        headline, reason = obstacle
+        return Judgement(
+            verdicts=_untested(verdicts, reason),
+            by_method={method: _untested(each, reason) for method, each in by_method.items()},
+            contexts=contexts.assign(I1="untested", I2="untested"),
+            summary=f"Untested: {headline}.",
+            has_task=False,
+        )
 
-    reason = (
-        f"The model does not do the task: its score, {_shown(estimates.get('baseline'))}, and its "
-        f"gap to the counterfactuals, {_shown(estimates.get('gap'))}, must both be clearly above 0."
-    )
-    gap = estimates.get("gap")
-    if gap.is_missing:
-        reason = "The intact model gave no finite score."
-    elif isnan(gap.low):
-        reason = "One prompt gives no interval, so the model is not shown to do the task."
+    summary = summarise(verdicts, setup.unit)
+    if setup.is_mediator:
+        summary += " Sufficiency is judged by restoration."
+    kept = estimates.get("kept_share")
+    if not kept.is_missing:
+        summary += (
+            f" Scored only on the prompts that the model gets right: "
+            f"{estimates.get('baseline').n:,} of {kept.n:,} ({kept.value:.0%})."
+        )
+    return Judgement(verdicts, by_method, contexts, summary)
 
-    def untested(own: Mapping[str, Verdict]) -> dict[str, Verdict]:
-        return {c: Verdict("untested", v.method, reason, v.estimate) for c, v in own.items()}
 
-    by_method = {method: untested(own) for method, own in by_method.items()}
-    blank_contexts = contexts.assign(I1="untested", I2="untested")
-    return Judgement(untested(verdicts), by_method, blank_contexts, NO_TASK)
+def _obstacle(estimates: Estimates) -> tuple[str, str] | None:
+    """Why no criterion can be judged, as a headline and as a reason."""
+    baseline, gap = estimates.task_test()
+    if not estimates.has_finite_baseline():
+        reason = (
+            "The intact model gave no finite score. Try `dtype: float32`, and check that its "
+            "weights are not damaged."
+        )
+        return "the model gave no finite score", reason
+    if isnan(gap.low):
+        reason = "One distinct prompt gives no interval, so the model is not shown to do the task."
+        return "one distinct prompt is too few", reason
+    if not estimates.does_the_task():
+        if estimates.get("counterfactual").is_missing:
+            needs = f"its score, {_shown(baseline)}, must be"
+        else:
+            needs = (
+                f"its score, {_shown(baseline)}, and its gap to the counterfactuals, "
+                f"{_shown(gap)}, must both be"
+            )
+        reason = f"The model does not do the task: {needs} clearly above 0."
+        return "the model does not do the task", reason
+    if not estimates.get("baseline").n:
+        reason = "The model gets no prompt right, so `keep: correct` leaves none to score."
+        return "the model gets no prompt right", reason
+    return None
+
+
+def _untested(verdicts: Mapping[str, Verdict], reason: str) -> dict[str, Verdict]:
+    return {
+        criterion: Verdict("untested", verdict.method, reason, verdict.estimate)
+        for criterion, verdict in verdicts.items()
+    }
 
 
 def _shown(estimate: Estimate) -> str:

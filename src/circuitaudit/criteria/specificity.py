@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 
 from circuitaudit.analysis.estimates import Estimate, Estimates
+from circuitaudit.criteria.doubt import Doubt, doubt_of, of_all, of_any
+from circuitaudit.criteria.setup import Setup
 from circuitaudit.criteria.verdict import Verdict, outcome
 from circuitaudit.study.thresholds import Thresholds
 from circuitaudit.wording import number, threshold
+
+MOST_SHARED = 0.1  # of a control's prompts, with the task
 
 
 @dataclass(frozen=True)
@@ -15,51 +19,87 @@ class Comparison:
     name: str
     everywhere: bool  # both were ablated at all positions, since the control lacks the circuit's
     can_do: bool
+    has_finite_baseline: bool
+    shared: float  # the share of its prompts that the task has too
     task: Estimate
     control: Estimate
     ratio: Estimate
-    difference: Estimate
+    margin: Estimate  # task - threshold * control, which is finite where the ratio is not
     normalised: Estimate
 
     @classmethod
     def of(cls, estimates: Estimates, method: str, name: str, everywhere: bool) -> "Comparison":
         scope = f"control:{name}"
-        names = "task_necessity necessity specificity necessity_difference specificity_normalized"
-        values = (estimates.get(quantity, method, scope) for quantity in names.split())
-        return cls(name, everywhere, estimates.does_the_task(scope), *values)
+        return cls(
+            name=name,
+            everywhere=everywhere,
+            can_do=estimates.does_the_task(scope),
+            has_finite_baseline=estimates.has_finite_baseline(scope),
+            shared=estimates.get("shared_prompts", scope=scope).value,
+            task=estimates.get("task_necessity", method, scope),
+            control=estimates.get("necessity", method, scope),
+            ratio=estimates.get("specificity", method, scope),
+            margin=estimates.get("specificity_margin", method, scope),
+            normalised=estimates.get("specificity_normalized", method, scope),
+        )
+
+    @property
+    def repeats_the_task(self) -> bool:
+        return self.shared > MOST_SHARED
+
+    @property
+    def is_not_finite(self) -> bool:
+        """Whether it might have been a control, had the model given numbers."""
+        if self.repeats_the_task:
+            return False
+        return not self.has_finite_baseline or (self.can_do and self.ratio.is_missing)
 
     @property
     def is_usable(self) -> bool:
-        return self.can_do and not self.ratio.is_missing
+        return self.can_do and not self.repeats_the_task and not self.is_not_finite
 
     @property
     def is_inverted(self) -> bool:
         return self.is_usable and self.control.value > max(self.task.value, 0)
 
+    def hurts_the_task(self, limits: Thresholds) -> bool:
+        return self.task.value > limits.necessity
+
+    def spares_the_control(self, limits: Thresholds) -> bool:
+        return self.ratio.value > limits.specificity
+
     def passes(self, limits: Thresholds) -> bool:
-        return self.task.value > limits.necessity and self.ratio.value > limits.specificity
+        return self.hurts_the_task(limits) and self.spares_the_control(limits)
+
+    def doubt(self, limits: Thresholds) -> Doubt | None:
+        hurts = self.hurts_the_task(limits)
+        spares = self.spares_the_control(limits)
+        conditions = [
+            (hurts, doubt_of(self.task, limits.necessity, hurts)),
+            (spares, doubt_of(self.margin, 0, spares)),
+        ]
+        if hurts and spares:
+            return of_all(doubt for _, doubt in conditions)
+        return of_any(doubt for holds, doubt in conditions if not holds)
 
     def band(self, limits: Thresholds) -> str:
-        """A large ratio of two small necessities is no strong result."""
         if self.is_inverted:
             return "inverted"
-        if self.task.value <= limits.necessity:
+        if not self.hurts_the_task(limits):  # a large ratio of two small necessities is no result
             return "not necessary"
-        return (
-            "strong" if self.ratio.value > 3 else "moderate" if self.ratio.value >= 1.5 else "weak"
-        )
-
-    def is_decisive(self, limits: Thresholds) -> bool:
-        """For a threshold of 1 the difference serves, which is finite where the ratio is not."""
-        if limits.specificity == 1:
-            return self.difference.is_clear_of(0)
-        return self.ratio.is_clear_of(limits.specificity)
+        if self.ratio.value > 3:
+            return "strong"
+        return "moderate" if self.ratio.value >= 1.5 else "weak"
 
     def describe(self, limits: Thresholds) -> str:
+        if self.repeats_the_task:
+            return (
+                f"{self.name} is no control, since {self.shared:.0%} of its prompts are the task's"
+            )
+        if self.is_not_finite:
+            return f"the control {self.name} gave no finite score"
         if not self.can_do:
             return f"the model does not do the control {self.name}"
-        if not self.is_usable:
-            return f"the control {self.name} gave no finite score"
         where = ", at all positions on both" if self.everywhere else ""
         return (
             f"necessity is {number(self.task.value, limits.necessity)} on the task and "
@@ -68,18 +108,34 @@ class Comparison:
         )
 
 
-def judge(comparisons: list[Comparison], method: str, limits: Thresholds) -> Verdict:
-    if not comparisons:
+def comparisons(estimates: Estimates, method: str, setup: Setup) -> list[Comparison]:
+    return [
+        Comparison.of(estimates, method, name, everywhere)
+        for name, everywhere in setup.controls.items()
+    ]
+
+
+def judge(estimates: Estimates, method: str, setup: Setup) -> Verdict:
+    limits = setup.thresholds
+    listed = comparisons(estimates, method, setup)
+    if not listed:
         return Verdict("untested", method, "The claim names no control task.")
-    found = f"Under {method} ablation, " + "; ".join(each.describe(limits) for each in comparisons)
-    if not (usable := [each for each in comparisons if each.is_usable]):
+    found = f"Under {method} ablation, " + "; ".join(each.describe(limits) for each in listed)
+    usable = [each for each in listed if each.is_usable]
+    passing = [each for each in usable if each.passes(limits)]
+    might_pass = any(each.is_not_finite for each in listed)
+    if not passing and (might_pass or not usable):
         return Verdict("untested", method, f"{found}.")
-    best = max(usable, key=lambda c: (c.passes(limits), c.ratio.value, c.difference.value))
-    if best.passes(limits):
-        why = ""
-    elif best.task.value <= limits.necessity:
-        why = f", and the task's is not over {threshold(limits.necessity)}"
+
+    best = max(passing or usable, key=lambda each: (each.ratio.value, each.margin.value))
+    if passing:
+        doubt = of_any(each.doubt(limits) for each in passing)
     else:
-        why = f", and the ratio is not over {threshold(limits.specificity)}"
-    decisive, band = best.is_decisive(limits), best.band(limits)
-    return Verdict(outcome(not why), method, f"{found}{why}.", best.ratio, decisive, band)
+        doubt = of_all(each.doubt(limits) for each in usable)
+    if not best.hurts_the_task(limits):
+        found += f", and the task's is not over {threshold(limits.necessity)}"
+    elif not passing:
+        found += f", and the ratio is not over {threshold(limits.specificity)}"
+    return Verdict(
+        outcome(bool(passing)), method, f"{found}.", best.ratio, doubt, best.band(limits)
+    )

@@ -1,42 +1,94 @@
-"""The one line that a paper can quote."""
+"""The one line that a paper can quote. Only a verdict that is not in doubt shapes its headline."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
+from circuitaudit.criteria.doubt import Doubt
 from circuitaudit.criteria.verdict import Verdict
+from circuitaudit.wording import CRITERIA, counted, listed
 
-NO_TASK = "Untested: the model does not do the task."
-# By the outcomes of I1 and I2, where they are not both passes.
+OPEN = "open"  # untested or inconclusive
+# By I1 and I2, where they are not both passes.
 PARTIAL = {
     ("pass", "fail"): "Causally implicated, not localized",
     ("fail", "pass"): "A capable route, not shown necessary",
     ("fail", "fail"): "Shown neither necessary nor sufficient",
-    ("pass", "untested"): "Causally implicated; sufficiency untested",
-    ("untested", "pass"): "A capable route; necessity untested",
-    ("fail", "untested"): "Not shown necessary; sufficiency untested",
-    ("untested", "fail"): "Not shown sufficient; necessity untested",
-    ("untested", "untested"): "Necessity and sufficiency untested",
+    ("pass", OPEN): "Causally implicated",
+    (OPEN, "pass"): "A capable route",
+    ("fail", OPEN): "Not shown necessary",
+    (OPEN, "fail"): "Not shown sufficient",
+    (OPEN, OPEN): "",
 }
-# By the outcomes of I3 and I4, where I1 and I2 pass and I3 does not fail.
+# By I3 and I4, where I1 and I2 pass and I3 does not fail.
 ESTABLISHED = {
     ("pass", "pass"): "Necessary, sufficient, specific and consistent",
     ("pass", "fail"): "Locally established, not yet robust",
-    ("pass", "untested"): "Locally established; consistency untested",
-    ("untested", "pass"): "Necessary, sufficient and consistent; specificity untested",
-    ("untested", "fail"): "Necessary and sufficient, not yet robust; specificity untested",
-    ("untested", "untested"): "Necessary and sufficient; specificity and consistency untested",
+    ("pass", OPEN): "Locally established",
+    (OPEN, "pass"): "Necessary, sufficient and consistent",
+    (OPEN, "fail"): "Necessary and sufficient, not yet robust",
+    (OPEN, OPEN): "Necessary and sufficient",
 }
 
 
-def summarise(verdicts: Mapping[str, Verdict]) -> str:
-    i1, i2, i3, i4, i5 = (verdicts[f"I{number}"].outcome for number in range(1, 6))
+def summarise(verdicts: Mapping[str, Verdict], unit: str = "prompt") -> str:
     method = verdicts["I1"].method
-    if all(verdict.passed for verdict in verdicts.values()):
+    settled = {name: _settled(verdict) for name, verdict in verdicts.items()}
+    if set(settled.values()) == {"pass"}:
         return f"All five criteria met: full internal validity ({method} ablation)."
-    if (i1, i2) in PARTIAL:
-        line = PARTIAL[i1, i2]
+
+    headline, rests_on = _headline(settled)
+    untested = [CRITERIA[name] for name in rests_on if verdicts[name].outcome == "untested"]
+    doubts = {CRITERIA[name]: verdict.doubt for name, verdict in verdicts.items() if verdict.doubt}
+    clauses = [headline] if headline else []
+    if doubts:
+        clauses.append(f"{listed(doubts)} inconclusive")
+    if untested:
+        clauses.append(f"{listed(untested)} untested")
+    line = _sentence_case("; ".join(clauses))
+
+    if verdicts["I5"].outcome == "untested":
+        shown = "Sufficient" if settled["I2"] == "pass" else "Measured"
+        line += f". {shown} under {method} ablation; not tested under alternatives."
+    elif settled["I5"] == "fail":
+        line += f" ({method} ablation); method-conditional."
     else:
-        line = "Real mechanism, not task-specific" if i3 == "fail" else ESTABLISHED[i3, i4]
-    if i5 == "untested":
-        shown = "Sufficient" if i2 == "pass" else "Measured"
-        return f"{line}. {shown} under {method} ablation; not tested under alternatives."
-    return f"{line} ({method} ablation){'; method-conditional' if i5 == 'fail' else ''}."
+        line += f" ({method} ablation)."
+    return f"{line} {_what_would_settle(doubts, unit)}".strip()
+
+
+def _settled(verdict: Verdict) -> str:
+    return OPEN if verdict.doubt or verdict.outcome == "untested" else verdict.outcome
+
+
+def _headline(settled: Mapping[str, str]) -> tuple[str, tuple[str, ...]]:
+    """With the criteria that the line must name if they are untested."""
+    if (settled["I1"], settled["I2"]) in PARTIAL:
+        return PARTIAL[settled["I1"], settled["I2"]], ("I1", "I2")
+    if settled["I3"] == "fail":
+        return "Real mechanism, not task-specific", ()
+    return ESTABLISHED[settled["I3"], settled["I4"]], ("I3", "I4")
+
+
+def _what_would_settle(doubts: Mapping[str, Doubt], unit: str) -> str:
+    on_threshold = []
+    by_amount = defaultdict[str, list[str]](list)
+    for name, doubt in doubts.items():
+        if doubt.is_on_threshold:
+            on_threshold.append(name)
+        elif amount := amount_needed(doubt, unit):
+            by_amount[amount].append(name)
+    clauses = [
+        f"about {amount} would settle {listed(names)}" for amount, names in by_amount.items()
+    ]
+    clauses += [f"{name} sits on its threshold" for name in on_threshold]
+    return _sentence_case("; ".join(clauses)) + "." if clauses else ""
+
+
+def amount_needed(doubt: Doubt, unit: str) -> str:
+    """Empty where no count is known."""
+    amounts = {unit: doubt.units, "random draw": doubt.draws}
+    return " and ".join(counted(int(count), noun) for noun, count in amounts.items() if count)
+
+
+def _sentence_case(text: str) -> str:
+    return text[0].upper() + text[1:]

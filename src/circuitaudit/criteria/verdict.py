@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from circuitaudit.analysis.estimates import Estimate
+from circuitaudit.criteria.doubt import Doubt
 
 Outcome = Literal["pass", "fail", "untested"]
 
@@ -14,17 +15,36 @@ class Verdict:
     method: str
     reason: str
     estimate: Estimate = field(default_factory=Estimate)
-    decisive: bool | None = None
+    doubt: Doubt | None = None  # what keeps it from being decisive
     band: str | None = None
+    has_interval: bool = True  # I4 is a tally, so it is neither decisive nor in doubt
 
     @property
     def passed(self) -> bool:
         return self.outcome == "pass"
 
-    def row(self, criterion: str) -> tuple[object, ...]:
+    @property
+    def decisive(self) -> bool | None:
+        if self.outcome == "untested" or not self.has_interval:
+            return None
+        return self.doubt is None
+
+    def row(self, criterion: str) -> dict[str, object]:
         """As in the table `method_verdicts`."""
-        value = (self.estimate.value, self.estimate.low, self.estimate.high)
-        return criterion, self.outcome, self.decisive, self.band, self.method, *value, self.reason
+        needed = self.doubt or Doubt()
+        return {
+            "criterion": criterion,
+            "verdict": self.outcome,
+            "decisive": self.decisive,
+            "band": self.band,
+            "method": self.method,
+            "estimate": self.estimate.value,
+            "ci_low": self.estimate.low,
+            "ci_high": self.estimate.high,
+            "reason": self.reason,
+            "prompts_needed": needed.units or None,
+            "draws_needed": needed.draws or None,
+        }
 
 
 def outcome(passes: bool) -> Outcome:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.circuits.parts import Circuit
@@ -11,7 +10,7 @@ from circuitaudit.digest import digest
 from circuitaudit.engine.intervention import CLEAN
 from circuitaudit.pipeline.claims import ResolvedClaim, ResolvedReplica, Subject
 from circuitaudit.pipeline.dataset import Dataset
-from circuitaudit.pipeline.description import scorecard_settings
+from circuitaudit.pipeline.description import describe
 from circuitaudit.pipeline.graph import Graph
 from circuitaudit.pipeline.inputs import PromptSet
 from circuitaudit.pipeline.registry import all_stages
@@ -25,7 +24,7 @@ from circuitaudit.stages.nodes import Nodes
 from circuitaudit.stages.propose import Propose
 from circuitaudit.stages.restore import Restore
 from circuitaudit.stages.samples import SampleFiles
-from circuitaudit.stages.scorecard import Scorecard
+from circuitaudit.stages.scorecard import Description, Scorecard
 from circuitaudit.stages.stage import Job, Stage
 from circuitaudit.stages.verify import Verify
 from circuitaudit.study.circuit import Proposal
@@ -92,17 +91,18 @@ class ClaimPlan:
         given = self.subject.circuit
         return len(given.parts) if isinstance(given, Circuit) else TYPICAL_SIZE
 
-    def description(self) -> dict[str, Any]:
-        return scorecard_settings(self.resolved, self.study)
+    def description(self) -> Description:
+        return describe(self.resolved, self.study.engine)
 
     def ablate(self, dataset: Dataset, circuit: str, method: str) -> list[str]:
         return dataset.measure(Ablate, circuit, method, complement=self.complement)
 
-    def necessity_and_sufficiency(self, dataset: Dataset, circuit: str) -> SampleFiles:
+    def necessity_and_sufficiency(self, subject: Subject, circuit: str) -> SampleFiles:
         """What I1 and I2 need under the primary method, for the claim and each replica alike."""
+        dataset = self.dataset(subject.task.main, subject)
         ablations = self.ablate(dataset, circuit, self.primary)
         draws = dataset.random_baseline(circuit, self.primary, self.spec)
-        return dataset.sample({self.primary: ablations + draws})
+        return dataset.sample({self.primary: ablations + draws}, subject.task)
 
     def runs(self, method: str) -> dict[str, list[str]]:
         """The claim's score tables on its own task under one method, by rule."""

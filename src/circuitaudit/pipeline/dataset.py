@@ -1,6 +1,6 @@
 """The model jobs on one (model, prompts): its cache, and any measurement on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from circuitaudit.methods import DONORS, family
 from circuitaudit.pipeline import resources
 from circuitaudit.pipeline.graph import Graph
-from circuitaudit.pipeline.inputs import PromptSet
+from circuitaudit.pipeline.inputs import PromptSet, ResolvedTask
 from circuitaudit.pipeline.models import Model
 from circuitaudit.stages.activations import Activations
 from circuitaudit.stages.fetch import Fetch
@@ -116,8 +116,17 @@ class Dataset:
     def baseline(self) -> list[str]:
         return [job.outputs["scores"] for job in self._cache]
 
-    def sample(self, runs: dict[str, list[str]]) -> SampleFiles:
-        return SampleFiles(prompts=self.prompts, baseline=self.baseline, runs=runs)
+    def sample(
+        self, runs: dict[str, list[str]], task: ResolvedTask | None, restore: Sequence[str] = ()
+    ) -> SampleFiles:
+        """`task` is the one that these prompts belong to. A corpus has none."""
+        return SampleFiles(
+            prompts=self.prompts,
+            baseline=self.baseline,
+            runs=runs,
+            restore=list(restore),
+            keeps_correct=task is not None and task.spec.keep == "correct",
+        )
 
     def means(self, method: str) -> str | None:
         """None for a method that takes no mean."""

@@ -22,14 +22,12 @@ def cautions(claim: ResolvedClaim) -> Iterator[str]:
             "`split` column, or `held_out: true`)."
         )
     rows = task.main.prompts.rows
-    if not rows[0].cluster and (copies := len(rows) - len({str(row.content) for row in rows})):
+    if copies := len(rows) - len({row.tokens for row in rows}):
         yield (
-            f"{counted(copies, 'row')} of the task repeat another, which makes every interval too "
-            "narrow. Remove them, or give them one `cluster`."
+            f"{counted(copies, 'row')} of the task repeat another's prompt. They weigh in each "
+            "estimate, and add no evidence."
         )
-    for control, other in claim.controls:
-        if other.main.content == task.main.content:
-            yield f"The control {control.task} has the task's own prompts, so its ratio must be 1."
+    for control, _ in claim.controls:
         if not control.related_because:
             yield (
                 f"The control {control.task} has no `related_because`; an unrelated one is easy "

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Self
 import pandas as pd
 
 from circuitaudit.analysis import cross_entropy
+from circuitaudit.analysis.bootstrap import Resampling
 from circuitaudit.analysis.estimates import Estimates
-from circuitaudit.analysis.sample import bootstrap_of
+from circuitaudit.analysis.scope import Scope
 from circuitaudit.methods import CORPUS_METHODS
 from circuitaudit.stages.cross_entropy import TokenLosses
+from circuitaudit.stages.samples import SampleFiles
 from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
 from circuitaudit.storage.parquet import read_cached
 from circuitaudit.storage.schema import frame
@@ -17,10 +19,11 @@ from circuitaudit.storage.schema import frame
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
     from circuitaudit.pipeline.dataset import Dataset
+    from circuitaudit.pipeline.inputs import ResolvedTask
 
 
 class TokenFiles(Record):
-    prompts: File
+    sample: SampleFiles
     tokens: dict[str, list[File]]  # by method
 
 
@@ -28,7 +31,8 @@ class CeEstimates(Stage):
     publishes = ("estimates", "ce_tokens", "corpus_tokens", "cross_entropy")
     outputs = claim_tables("ce_estimates", *publishes)
 
-    scopes: dict[str, TokenFiles]
+    task: TokenFiles
+    corpora: dict[str, TokenFiles]
     verify: File | None  # not read: a claim that fails its check gets no numbers
     methods: list[str]  # in their order, which a mapping's digest does not see
     seed: int
@@ -36,15 +40,18 @@ class CeEstimates(Stage):
 
     @classmethod
     def for_claim(cls, claim: "ClaimPlan") -> Self:
-        def losses(dataset: "Dataset", methods: Sequence[str]) -> TokenFiles:
+        def losses(
+            dataset: "Dataset", methods: Sequence[str], task: "ResolvedTask | None" = None
+        ) -> TokenFiles:
             tokens = {m: dataset.measure(TokenLosses, claim.circuit, m) for m in methods}
-            return TokenFiles(prompts=dataset.prompts, tokens=tokens)
+            return TokenFiles(sample=dataset.sample({}, task), tokens=tokens)
 
-        scopes = {"all": losses(claim.main, claim.methods)}
-        for corpus in claim.resolved.corpora:
-            scopes[f"corpus:{corpus.label}"] = losses(claim.dataset(corpus), CORPUS_METHODS)
         return cls(
-            scopes=scopes,
+            task=losses(claim.main, claim.methods, claim.subject.task),
+            corpora={
+                corpus.label: losses(claim.dataset(corpus), CORPUS_METHODS)
+                for corpus in claim.resolved.corpora
+            },
             verify=claim.verification(),
             methods=claim.methods,
             seed=claim.study.seed,
@@ -52,24 +59,41 @@ class CeEstimates(Stage):
         )
 
     def run(self, job: Job) -> None:
-        out, bands = Estimates(), []
-        tables = {name: [frame(name)] for name in ("ce_tokens", "corpus_tokens")}
-        for scope, inputs in self.model_dump()["scopes"].items():
-            prompts = read_cached(inputs["prompts"])
-            bootstrap = bootstrap_of(
-                prompts, self.model_dump(), "task" if scope == "all" else scope
-            )
-            name = "ce_tokens" if scope == "all" else "corpus_tokens"
-            for method, paths in inputs["tokens"].items():
-                tokens = cross_entropy.with_text(read_cached(paths), prompts)
-                cross_entropy.add_deltas(out, method, scope, bootstrap, tokens)
-                corpus = scope.removeprefix("corpus:")
-                tables[name].append(frame(name, tokens.assign(method=method, corpus=corpus)))
-            for method in inputs["tokens"]:
-                deltas = (out.get(q, method, scope).value for q in ("ce_delta", "ce_delta_answer"))
-                flags = cross_entropy.flags(out, method, scope, list(inputs["tokens"]))
-                bands.append((method, scope, *map(cross_entropy.band, deltas), "; ".join(flags)))
-        joined = {name: pd.concat(parts) for name, parts in tables.items()}
+        out = Estimates()
+        resampling = Resampling(self.bootstrap, self.seed)
+        task = Scope(out, "all", self.task.sample.read(), resampling)
+        task_tokens = _add_deltas(task, self.task, self.methods)
+        bands = _bands(task, self.methods)
+        corpus_tokens = [frame("corpus_tokens")]
+        for label, files in self.corpora.items():
+            name = f"corpus:{label}"
+            corpus = Scope(out, name, files.sample.read(), resampling, stream=name)
+            tokens = _add_deltas(corpus, files, CORPUS_METHODS)
+            corpus_tokens.append(frame("corpus_tokens", tokens.assign(corpus=label)))
+            bands += _bands(corpus, CORPUS_METHODS)
         job.write_tables(
-            estimates=out.table(), cross_entropy=frame("cross_entropy", bands), **joined
+            estimates=out.table(),
+            cross_entropy=frame("cross_entropy", bands),
+            ce_tokens=frame("ce_tokens", task_tokens),
+            corpus_tokens=pd.concat(corpus_tokens),
         )
+
+
+def _add_deltas(scope: Scope, files: TokenFiles, methods: Sequence[str]) -> pd.DataFrame:
+    """Returns the tokens that they pool."""
+    tables = []
+    for method in methods:
+        tokens = cross_entropy.with_text(read_cached(files.tokens[method]), scope.sample.prompts)
+        cross_entropy.add_deltas(scope, method, tokens)
+        tables.append(tokens.assign(method=method))
+    return pd.concat(tables)
+
+
+def _bands(scope: Scope, methods: Sequence[str]) -> list[tuple[str | None, ...]]:
+    rows: list[tuple[str | None, ...]] = []
+    for method in methods:
+        band = cross_entropy.band(scope.out.get("ce_delta", method, scope.name).value)
+        answer_band = cross_entropy.band(scope.out.get("ce_delta_answer", method, scope.name).value)
+        flags = "; ".join(cross_entropy.flags(scope.out, method, scope.name, methods))
+        rows.append((method, scope.name, band, answer_band, flags))
+    return rows

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
+from circuitaudit.analysis.bootstrap import Resampling
 from circuitaudit.analysis.claim import ClaimAnalysis
 from circuitaudit.analysis.estimates import NO_METHOD
 from circuitaudit.analysis.evidence import Evidence
-from circuitaudit.analysis.quantities import necessity
+from circuitaudit.analysis.random_baseline import draw_necessities
 from circuitaudit.analysis.sample import Sample
-from circuitaudit.analysis.scores import Scores, named, read_scores
+from circuitaudit.analysis.score_rows import score_rows
+from circuitaudit.analysis.scores import Scores, read_scores
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import random_circuit
 from circuitaudit.methods import reads_counterfactuals
@@ -19,7 +21,7 @@ from circuitaudit.stages.contrast import Contrast
 from circuitaudit.stages.evidence import FurtherEvidence
 from circuitaudit.stages.samples import SampleFiles
 from circuitaudit.stages.specificity import Specificity
-from circuitaudit.stages.stage import File, Job, Stage, claim_tables
+from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
 from circuitaudit.storage.schema import frame
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ if TYPE_CHECKING:
     from circuitaudit.pipeline.inputs import ResolvedTask
 
 
-class ControlFiles(SampleFiles):
+class ControlFiles(Record):
+    sample: SampleFiles
     task_runs: dict[str, list[File]]  # the same intervention on the claim's task, by method
 
 
@@ -38,15 +41,16 @@ class ClaimEstimates(Stage):
 
     circuit: File
     task: SampleFiles
-    restore: list[File]
     controls: dict[str, ControlFiles]
     contrasts: dict[str, SampleFiles]
     counterfactuals: dict[str, SampleFiles]
     evidence: dict[str, list[File]]
+    breakdown: dict[str, list[str]]  # each column's values, by `prompt_id`
     methods: list[str]
     draws: int
     match: str
     shape: Shape
+    specificity_threshold: float
     seed: int
     bootstrap: int
 
@@ -59,56 +63,68 @@ class ClaimEstimates(Stage):
             method: [path for shards in claim.runs(method).values() for path in shards]
             for method in claim.methods
         }
+        task = claim.main.sample(runs, claim.subject.task, restore=claim.restoration())
         return cls(
             circuit=detailed,
-            task=claim.main.sample(runs),
-            restore=claim.restoration(),
+            task=task,
             controls={task.name: _control(claim, task) for _, task in claim.resolved.controls},
             contrasts={task.name: _contrast(claim, task) for task in claim.resolved.contrasts},
             counterfactuals=_counterfactuals(claim),
             evidence={test: _evidence(claim, test, detailed) for test in sorted(spec.evidence)},
+            breakdown=claim.subject.task.breakdown,
             methods=claim.methods,
             draws=spec.random_circuits,
             match=spec.random_match,
             shape=claim.subject.model.shape,
+            specificity_threshold=claim.study.thresholds.specificity,
             seed=claim.study.seed,
             bootstrap=claim.study.bootstrap,
         )
 
     def run(self, job: Job) -> None:
-        inputs, settings = self.model_dump(), self.model_dump()
-        sample, circuit = (
-            Sample.read(inputs["task"], settings["draws"]),
-            stored_circuit(inputs["circuit"]),
-        )
-        analysis, restoration = (
-            ClaimAnalysis(sample, settings, circuit.is_edges),
-            read_scores(inputs["restore"]),
-        )
-        analysis.add_restoration(restoration)
-        for name, control in inputs["controls"].items():
-            analysis.add_control(name, control)
-        for name, contrast in inputs["contrasts"].items():
-            analysis.add_contrast(name, Sample.read(contrast))
-        for name, other in inputs["counterfactuals"].items():
-            analysis.add_counterfactual(name, Sample.read(other))
-        evidence = {test: read_scores(paths) for test, paths in inputs["evidence"].items()}
+        sample = self.task.read(self.draws)
+        circuit = stored_circuit(self.circuit)
+        resampling = Resampling(self.bootstrap, self.seed)
+        analysis = ClaimAnalysis(sample, self.methods, resampling, circuit.is_edges)
+        for name, control in self.controls.items():
+            task_runs = {method: read_scores(paths) for method, paths in control.task_runs.items()}
+            analysis.add_control(name, control.sample.read(), task_runs, self.specificity_threshold)
+        for name, contrast in self.contrasts.items():
+            analysis.add_contrast(name, contrast.read())
+        for name, counterfactual in self.counterfactuals.items():
+            analysis.add_counterfactual(name, counterfactual.read())
+        for column, values in self.breakdown.items():
+            analysis.add_breakdown(column, values)
+        evidence = {test: read_scores(paths) for test, paths in self.evidence.items()}
         for test, scores in evidence.items():
-            _add_evidence(analysis, circuit, test, scores)
+            Evidence(analysis.task, self.methods[0], circuit, scores, self.seed).add(test)
 
-        runs = {NO_METHOD: sample.baseline | restoration}
-        for method, scores in sample.runs.items():
-            runs[method] = {
-                run: values
-                for run, values in scores.items()
-                if run not in sample.baseline and not run.startswith("backup:")
-            }
-        runs[settings["methods"][0]] |= evidence.get("per_prompt", {})
+        runs = {NO_METHOD: sample.baseline}
+        for method in self.methods:
+            runs[method] = _without_backups(sample.runs[method])
+        runs[self.methods[0]] |= evidence.get("per_prompt", {})
         job.write_tables(
             estimates=analysis.out.table(),
-            prompt_scores=_prompt_scores(sample.prompts, runs),
-            random_draws=_random_draws(analysis, circuit),
+            prompt_scores=score_rows(sample, runs),
+            random_draws=self._random_draws(analysis.task.sample, circuit),
         )
+
+    def _random_draws(self, sample: Sample, circuit: Circuit) -> pd.DataFrame:
+        names: dict[int, str] = {}
+        rows = []
+        for method in self.methods:
+            numbers = sample.draws[method].numbers.tolist()
+            for draw, necessity in zip(numbers, draw_necessities(sample, method), strict=True):
+                if draw not in names:
+                    drawn = random_circuit(circuit, self.shape, self.seed, draw, self.match)
+                    names[draw] = " ".join(map(str, drawn.parts))
+                rows.append((method, draw, necessity, names[draw]))
+        return frame("random_draws", rows)
+
+
+def _without_backups(runs: Scores) -> Scores:
+    """Those are changes in a head's direct effect, not scores."""
+    return {run: values for run, values in runs.items() if not run.startswith("backup:")}
 
 
 def _control(claim: "ClaimPlan", task: "ResolvedTask") -> ControlFiles:
@@ -122,10 +138,9 @@ def _control(claim: "ClaimPlan", task: "ResolvedTask") -> ControlFiles:
             Specificity, claim.circuit, method, complement=claim.complement, everywhere=everywhere
         )
 
+    runs = {method: knock_out(control, method) for method in claim.methods}
     return ControlFiles(
-        prompts=control.prompts,
-        baseline=control.baseline,
-        runs={method: knock_out(control, method) for method in claim.methods},
+        sample=control.sample(runs, task),
         task_runs={method: knock_out(claim.main, method) for method in claim.methods},
     )
 
@@ -134,19 +149,20 @@ def _contrast(claim: "ClaimPlan", task: "ResolvedTask") -> SampleFiles:
     other = claim.dataset(task.main)
     everywhere = claim.resolved.lacks_positions(task)
     scores = other.measure(Contrast, claim.circuit, claim.primary, everywhere=everywhere)
-    return other.sample({claim.primary: scores})
+    return other.sample({claim.primary: scores}, task)
 
 
 def _counterfactuals(claim: "ClaimPlan") -> dict[str, SampleFiles]:
     """Each of the task's counterfactuals, if it has several."""
-    by_name = claim.subject.task.test
+    task = claim.subject.task
+    if len(task.test) == 1:
+        return {}
     methods = list(filter(reads_counterfactuals, claim.methods))
     samples = {}
-    for name, prompts in by_name.items() if len(by_name) > 1 else []:
+    for name, prompts in task.test.items():
         dataset = claim.dataset(prompts)
-        samples[name] = dataset.sample(
-            {m: claim.ablate(dataset, claim.circuit, m) for m in methods}
-        )
+        runs = {method: claim.ablate(dataset, claim.circuit, method) for method in methods}
+        samples[name] = dataset.sample(runs, task)
     return samples
 
 
@@ -162,37 +178,3 @@ def _evidence(claim: "ClaimPlan", test: str, detailed: str) -> list[str]:
         rank=claim.spec.circuit.rank,
         parts=claim.size,
     )
-
-
-def _add_evidence(analysis: ClaimAnalysis, circuit: Circuit, test: str, own: Scores) -> None:
-    method = analysis.methods[0]
-    runs = analysis.sample.runs[method]
-    scores = {run: runs[run] for run in ("intact", "knockout", "isolation")} | own
-    if test == "hypothesis_tests":
-        from circuitaudit.analysis.hypotheses import add_tests  # scipy is slow to import
-
-        add_tests(analysis.out, method, circuit, scores, analysis.settings["seed"])
-    else:
-        getattr(Evidence(analysis.out, method, analysis.bootstrap, circuit, scores), test)()
-
-
-def _prompt_scores(prompts: pd.DataFrame, runs: dict[str, Scores]) -> pd.DataFrame:
-    texts = prompts[["prompt", "template"]].assign(prompt_id=range(len(prompts)))
-    tables = [
-        texts.assign(run=run, method=method, score=values)
-        for method, scores in runs.items()
-        for run, values in scores.items()
-    ]
-    return frame("prompt_scores", pd.concat(tables))
-
-
-def _random_draws(analysis: ClaimAnalysis, circuit: Circuit) -> pd.DataFrame:
-    settings, rows, drawn = analysis.settings, [], dict[int, str]()
-    shape = Shape(**settings["shape"])
-    for method, means in analysis.means.items():
-        for draw, mean in ((int(draw), mean) for draw, mean in named(means, "random:").items()):
-            if draw not in drawn:
-                random = random_circuit(circuit, shape, settings["seed"], draw, settings["match"])
-                drawn[draw] = " ".join(map(str, random.parts))
-            rows.append((method, draw, necessity(mean, means["intact"])[0], drawn[draw]))
-    return frame("random_draws", rows)

@@ -1,13 +1,12 @@
 """A claim's estimates in each template, seed and checkpoint."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from circuitaudit.analysis import quantities
-from circuitaudit.analysis.contexts import left_out_because
-from circuitaudit.analysis.estimates import Estimates
-from circuitaudit.analysis.sample import Sample, bootstrap_of
+from circuitaudit.analysis.bootstrap import Resampling
+from circuitaudit.analysis.contexts import same_seed_because
+from circuitaudit.analysis.replication import Contexts
 from circuitaudit.stages.circuit import stored_circuit, stored_matches
+from circuitaudit.stages.embeddings import Embeddings, stored_cosines
 from circuitaudit.stages.samples import SampleFiles
 from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
 from circuitaudit.storage.parquet import read_cached
@@ -18,32 +17,13 @@ if TYPE_CHECKING:
     from circuitaudit.pipeline.claims import ResolvedReplica
 
 
-class _Contexts:
-    def __init__(self, settings: Mapping[str, Any], own: Sample) -> None:
-        self.settings, self.out = settings, Estimates()
-        self.rows: list[dict[str, Any]] = []
-        self._gap = float((own.baseline["intact"] - own.baseline["counterfactual"]).mean())
-
-    def measure(self, axis: str, name: str, sample: Sample) -> str:
-        """Says why the context is left out, if it is."""
-        scope, method = f"{axis}:{name}", self.settings["method"]
-        bootstrap = bootstrap_of(sample.prompts, self.settings, "task")
-        quantities.add_baseline(self.out, scope, bootstrap, sample.baseline)
-        quantities.add_ablations(self.out, method, scope, bootstrap, sample.runs[method])
-        return left_out_because(self.out, scope, method, self._gap)
-
-    def enter(self, axis: str, name: str, why: str, **columns: Any) -> None:
-        prompts = self.out.get("gap", scope=f"{axis}:{name}").n
-        listed = {"axis": axis, "context": name, "prompts": prompts, "counted": not why}
-        self.rows.append(listed | {"left_out_because": why} | columns)
-
-
 class ReplicaFiles(Record):
     axis: str
     name: str
     origin: str  # of its circuit: claim, given, proposed, matched or none
     step: int | None
-    is_own: bool = False  # the claim's model, which is one seed and one checkpoint
+    identity: str  # of its model
+    is_claims_model: bool = False  # which is one seed and one checkpoint
     circuit: File | None = None
     sample: SampleFiles | None = None
 
@@ -54,6 +34,7 @@ class Replication(Stage):
 
     task: SampleFiles
     replicas: list[ReplicaFiles]
+    cosines: File | None  # of the seeds' embeddings
     method: str
     draws: int
     seed: int
@@ -61,7 +42,7 @@ class Replication(Stage):
 
     @classmethod
     def for_claim(cls, claim: "ClaimPlan") -> Self:
-        task = claim.necessity_and_sufficiency(claim.main, claim.circuit)
+        task = claim.necessity_and_sufficiency(claim.subject, claim.circuit)
         model = claim.subject.model
         replicas: list[ReplicaFiles] = []
         for replica in claim.resolved.replicas:
@@ -71,15 +52,18 @@ class Replication(Stage):
                     name=model.label,
                     origin="claim",
                     step=model.spec.step,
-                    is_own=True,
+                    identity=model.identity,
+                    is_claims_model=True,
                     circuit=claim.circuit,
                     sample=task,
                 )
                 replicas.append(claimed)
             replicas.append(_replica(claim, replica))
+        has_seeds = any(replica.axis == "seed" for replica in replicas)
         return cls(
             task=task,
             replicas=replicas,
+            cosines=claim.job(Embeddings).outputs["cosines"] if has_seeds else None,
             method=claim.primary,
             draws=claim.spec.random_circuits,
             seed=claim.study.seed,
@@ -87,50 +71,62 @@ class Replication(Stage):
         )
 
     def run(self, job: Job) -> None:
-        draws = self.model_dump()["draws"]
-        own = Sample.read(self.model_dump()["task"], draws)
-        contexts, matches = _Contexts(self.model_dump(), own), []
-        for template in sorted(set(own.prompts["template"])):
-            sample = own.only((own.prompts["template"] == template).to_numpy())
-            contexts.enter("template", template, contexts.measure("template", template, sample))
-
-        first_with: dict[str, tuple[str, str]] = {}  # by weights
-        for replica, inputs in ((r, r["sample"]) for r in self.model_dump()["replicas"]):
-            axis, name = replica["axis"], replica["name"]
-            columns = {"origin": replica["origin"], "step": replica["step"]}
-            if inputs is None:
-                contexts.enter(
-                    axis, name, "it has no given circuit, and the task no discovery rows"
-                )
-                continue
-            why = contexts.measure(axis, name, Sample.read(inputs, draws))
-            weights = read_cached(inputs["baseline"][0])["weights"].iloc[0]
-            # Only the claim's own model is both a seed and a checkpoint.
-            first = first_with.setdefault(weights, (axis, name))
-            if first != (axis, name) and not replica["is_own"]:
-                why = f"its weights are those of {first[1]}"
-            parts = stored_circuit(replica["circuit"]).parts
-            contexts.enter(axis, name, why, circuit=" ".join(map(str, parts)), **columns)
-            matches += [{"seed": name} | match for match in stored_matches(replica["circuit"])]
+        resampling = Resampling(self.bootstrap, self.seed)
+        contexts = Contexts(self.task.read(self.draws), self.method, resampling)
+        contexts.add_templates()
+        repeats = _Repeats(stored_cosines(self.cosines) if self.cosines else {})
+        matches = []
+        for replica in self.replicas:
+            if replica.sample and replica.circuit:
+                why = contexts.measure(replica.axis, replica.name, replica.sample.read(self.draws))
+                why = repeats.left_out_because(replica, replica.sample, counts=not why) or why
+                parts = " ".join(map(str, stored_circuit(replica.circuit).parts))
+                matches += [{"seed": replica.name} | row for row in stored_matches(replica.circuit)]
+            else:
+                why = "it has no given circuit, and the task no discovery rows"
+                parts = None
+            contexts.enter(replica.axis, replica.name, why, parts, replica.origin, replica.step)
         job.write_tables(
             estimates=contexts.out.table(),
-            contexts=frame("contexts", contexts.rows),
+            contexts=contexts.table(),
             matches=frame("matches", matches),
         )
+
+
+class _Repeats:
+    """Finds the replicas that are an earlier one again."""
+
+    def __init__(self, cosines: dict[tuple[str, str], float]) -> None:
+        self._cosines = cosines
+        self._first_with_weights: dict[str, ReplicaFiles] = {}
+        self._seeds: list[ReplicaFiles] = []
+
+    def left_out_because(self, replica: ReplicaFiles, files: SampleFiles, counts: bool) -> str:
+        """Empty for a new model. `counts` says whether it has no other reason to be left out."""
+        weights = read_cached(files.baseline[0])["weights"].iloc[0]
+        first = self._first_with_weights.setdefault(weights, replica)
+        if first is not replica and not replica.is_claims_model:
+            return f"its weights are those of {first.name}"
+        if replica.axis != "seed":
+            return ""
+        cosines = {
+            seed.name: self._cosines[seed.identity, replica.identity] for seed in self._seeds
+        }
+        why = same_seed_because(cosines)
+        if replica.is_claims_model or (counts and not why):
+            self._seeds.append(replica)
+        return why
 
 
 def _replica(claim: "ClaimPlan", replica: "ResolvedReplica") -> ReplicaFiles:
     subject = replica.subject
     origin, circuit = claim.replica_circuit(replica)
-    sample = None
-    if circuit:
-        dataset = claim.dataset(subject.task.main, subject)
-        sample = claim.necessity_and_sufficiency(dataset, circuit)
     return ReplicaFiles(
         axis=replica.axis,
         name=replica.spec.name or "",
         origin=origin,
         step=subject.model.spec.step,
+        identity=subject.model.identity,
         circuit=circuit,
-        sample=sample,
+        sample=claim.necessity_and_sufficiency(subject, circuit) if circuit else None,
     )

@@ -1,22 +1,25 @@
 """A claim's verdicts, and the description of what was audited."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterator
+from math import nan
+from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimates
-from circuitaudit.circuits.live import describe_complement, live_share
+from circuitaudit.analysis.independence import unit_name
+from circuitaudit.circuits.live import covered_share, describe_complement, live_share
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import can_draw, draws_overlap
 from circuitaudit.criteria.cautions import cautions
 from circuitaudit.criteria.dissociation import circuit_by_task
-from circuitaudit.criteria.judge import Setup, judge_claim
+from circuitaudit.criteria.judge import Judgement, judge_claim
+from circuitaudit.criteria.setup import Setup
 from circuitaudit.models.shape import Shape
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.estimates import ClaimEstimates
 from circuitaudit.stages.replication import Replication
-from circuitaudit.stages.stage import File, Job, Stage, claim_tables
+from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
 from circuitaudit.storage.parquet import read_cached
 from circuitaudit.storage.schema import frame
 from circuitaudit.study.thresholds import Thresholds
@@ -24,6 +27,44 @@ from circuitaudit.tasks.stored import from_table
 
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
+
+
+class ControlRow(Record):
+    """A row of the table `controls`."""
+
+    control: str
+    related_because: str | None
+    everywhere: bool
+    task_digest: str
+
+
+class ClaimRow(Record):
+    """The columns of the table `claims` that are known before anything is measured."""
+
+    model: str
+    revision: str | None
+    model_digest: str
+    task: str
+    task_digest: str
+    metric: str
+    prompts: int
+    proposed: bool
+    source: str | None
+    draws: int
+    random_match: str
+    rank: str
+    backend: str
+    dtype: str
+    notes: str
+
+
+class Description(Record):
+    """What the study says of a claim."""
+
+    claim: ClaimRow
+    controls: list[ControlRow]
+    everywhere: dict[str, bool]  # by the scope of each control and contrast
+    cautions: list[str]
 
 
 class Scorecard(Stage):
@@ -42,7 +83,11 @@ class Scorecard(Stage):
     circuit: File
     prompts: File
     verify: File | None
-    description: dict[str, Any]
+    methods: list[str]
+    thresholds: Thresholds
+    complement: str
+    shape: Shape
+    description: Description
 
     @classmethod
     def for_claim(cls, claim: "ClaimPlan") -> Self:
@@ -54,59 +99,78 @@ class Scorecard(Stage):
             circuit=claim.circuit,
             prompts=claim.main.prompts,
             verify=claim.verification(),
+            methods=claim.methods,
+            thresholds=claim.study.thresholds,
+            complement=claim.complement,
+            shape=claim.subject.model.shape,
             description=claim.description(),
         )
 
     def run(self, job: Job) -> None:
-        inputs, settings = self.model_dump(), self.description
-        estimates, circuit = (
-            Estimates(read_cached(inputs["estimates"])),
-            stored_circuit(inputs["circuit"]),
-        )
-        shape, complement = Shape(**settings["shape"]), circuit.complement(settings["complement"])
-        share = live_share(circuit, complement, shape, from_table(read_cached(inputs["prompts"])))
+        estimates = Estimates(read_cached(self.estimates))
+        circuit = stored_circuit(self.circuit)
+        complement = circuit.complement(self.complement)
+        table = read_cached(self.prompts)
+        prompts = from_table(table)
+        live = live_share(circuit, complement, self.shape, prompts)
+        described = self.description
         setup = Setup(
-            settings["methods"],
-            Thresholds(**settings["thresholds"]),
-            {control["control"]: control["everywhere"] for control in settings["controls"]},
-            describe_complement(circuit, complement, share),
+            methods=self.methods,
+            thresholds=self.thresholds,
+            controls={row.control: row.everywhere for row in described.controls},
+            complement=describe_complement(circuit, complement, live),
+            covered_share=covered_share(circuit, complement, self.shape, prompts),
+            is_empty=not circuit.parts,
+            is_mediator=circuit.is_of_directions,
+            unit=unit_name(table),
         )
-        judgement = judge_claim(estimates, read_cached(inputs["contexts"]), setup)
-        found = cautions(estimates, judgement, setup) + settings["cautions"]
-        found += _circuit_cautions(circuit, shape, settings)
-        shared = judgement.summary, "\n".join(found)
-        differences = (
-            read_cached(inputs["verify"])["difference"] if inputs["verify"] else pd.Series()
-        )
-        claim = settings["claim"] | {
-            "layers": shape.layers,
-            "heads": shape.heads,
+        judgement = judge_claim(estimates, read_cached(self.contexts), setup)
+        found = [
+            *self._circuit_cautions(circuit),
+            *cautions(estimates, judgement, setup),
+            *described.cautions,
+        ]
+        claim = dict(described.claim) | {
+            "layers": self.shape.layers,
+            "heads": self.shape.heads,
             "circuit": " ".join(map(str, circuit.parts)),
             "is_edges": circuit.is_edges,
             "complement": complement.name,
-            "live_share": share,
-            "methods": " ".join(setup.methods),
-            "verified_within": differences.max(),
+            "live_share": live,
+            "methods": " ".join(self.methods),
+            "verified_within": read_cached(self.verify)["difference"].max() if self.verify else nan,
         }
-        by_method = [v.row(c) for own in judgement.by_method.values() for c, v in own.items()]
+        by_task = circuit_by_task(
+            estimates, setup.primary, described.claim.task, described.everywhere
+        )
         job.write_tables(
-            scorecard=frame(
-                "scorecard", [v.row(c) + shared for c, v in judgement.verdicts.items()]
-            ),
-            method_verdicts=frame("method_verdicts", by_method),
+            scorecard=_scorecard(judgement, found),
+            method_verdicts=_method_verdicts(judgement),
             contexts=frame("contexts", judgement.contexts),
-            controls=frame("controls", settings["controls"]),
-            circuit_by_task=frame(
-                "circuit_by_task", circuit_by_task(claim, estimates, settings["everywhere"])
-            ),
+            controls=frame("controls", map(dict, described.controls)),
+            circuit_by_task=frame("circuit_by_task", by_task),
             claims=frame("claims", [claim]),
         )
 
+    def _circuit_cautions(self, circuit: Circuit) -> Iterator[str]:
+        if not circuit.parts:
+            yield "The circuit is empty: no node reached the proposal's threshold."
+        if not can_draw(circuit, self.shape):
+            yield "The model has too few edges outside the circuit to draw a random one from."
+        elif self.description.claim.draws and draws_overlap(circuit, self.shape):
+            yield "The random circuits overlap this one: the model has too few other nodes."
 
-def _circuit_cautions(circuit: Circuit, shape: Shape, settings: Mapping[str, Any]) -> Iterator[str]:
-    if not circuit.parts:
-        yield "The circuit is empty: no node reached the proposal's threshold."
-    if not can_draw(circuit, shape):
-        yield "The model has too few edges outside the circuit to draw a random one from."
-    elif settings["claim"]["draws"] and draws_overlap(circuit, shape):
-        yield "The random circuits overlap this one: the model has too few other nodes."
+
+def _scorecard(judgement: Judgement, found: list[str]) -> pd.DataFrame:
+    shared = {"summary": judgement.summary, "cautions": "\n".join(found)}
+    rows = [verdict.row(criterion) | shared for criterion, verdict in judgement.verdicts.items()]
+    return frame("scorecard", rows)
+
+
+def _method_verdicts(judgement: Judgement) -> pd.DataFrame:
+    rows = [
+        verdict.row(criterion)
+        for verdicts in judgement.by_method.values()
+        for criterion, verdict in verdicts.items()
+    ]
+    return frame("method_verdicts", rows)

@@ -12,15 +12,16 @@ if TYPE_CHECKING:
 TYPES = {"": "str", "f": "float64", "i": "int64", "b": "bool", "?": "boolean"}
 ESTIMATE = "estimate:f ci_low:f ci_high:f"
 VERDICT = f"criterion verdict decisive:? band method {ESTIMATE} reason"
+NEEDED = "prompts_needed:f draws_needed:f"
 TOKENS = "prompt position:i token is_answer:b ce_full:f ce_ablated:f ce_delta:f prompt_id:i"
 TABLES = {
-    "scorecard": f"{VERDICT} summary cautions",
-    "estimates": f"quantity method scope {ESTIMATE} n:i",
-    "prompt_scores": "prompt template run method score:f prompt_id:i",
+    "scorecard": f"{VERDICT} summary cautions {NEEDED}",
+    "estimates": f"quantity method scope {ESTIMATE} n:i units:i",
+    "prompt_scores": "prompt template run method score:f prompt_id:i unit:i kept:b",
     "ce_tokens": f"method {TOKENS} first_token",
     "corpus_tokens": f"corpus method {TOKENS} first_token",
     "cross_entropy": "method scope band answer_band flags",
-    "method_verdicts": VERDICT,
+    "method_verdicts": f"{VERDICT} {NEEDED}",
     "random_draws": "method draw:i necessity:f circuit",
     "contexts": "axis context prompts:i circuit origin step:f counted:b left_out_because I1 I2",
     "matches": "seed head matched similarity:f runner_up:f",

@@ -1,0 +1,121 @@
+"""Each caution, just inside its bound and just outside it."""
+
+from math import nan
+
+import pytest
+
+from circuitaudit.study.thresholds import Thresholds
+from scorecards import judged
+
+CHECKPOINTS = ["checkpoint:a", "checkpoint:b"]
+
+
+def changed(key, value, **arguments):
+    return {"changes": {key: value}} | arguments
+
+
+def steps(first, second, **more):
+    columns = {"checkpoint:a": {"step": first}, "checkpoint:b": {"step": second} | more}
+    return {"contexts": CHECKPOINTS, "columns": columns}
+
+
+def counterfactuals(first, second):
+    values = {"a": first, "b": second}
+    return {"changes": {f"sufficiency mean counterfactual:{n}": v for n, v in values.items()}}
+
+
+def specificities(plain, normalised):
+    values = {"specificity": plain, "specificity_normalized": normalised}
+    return {"changes": {f"{name} mean control:c": value for name, value in values.items()}}
+
+
+@pytest.mark.parametrize(
+    ("words", "cautioned", "spared"),
+    [
+        (
+            "I2 is not decisive: it would take about 200 prompts",
+            changed("sufficiency", (0.75, 0.65, 0.85)),
+            {},
+        ),
+        ("I2 is not decisive: an estimate sits on", changed("sufficiency", 0.7), {}),
+        ("sufficiency 0.50 (default 0.70)", {"thresholds": Thresholds(sufficiency=0.5)}, {}),
+        (
+            "answer_prefix",
+            changed("other_spelling_share none", 0.501),
+            changed("other_spelling_share none", 0.5),
+        ),
+        ("of the control c", changed("other_spelling_share none control:c", 0.9), {}),
+        (
+            "random circuits have a necessity of 0.30",
+            changed("random_necessity", 0.3),
+            {"changes": {"random_necessity": 0.3, "necessity": 0.1}},
+        ),
+        ("as necessary as", changed("random_p", 0.0501), changed("random_p", 0.05)),
+        ("p = 0.13", changed("random_p", 0.13, draws=19), changed("random_p", 0.13, draws=18)),
+        ("of what could be ablated", {"covered_share": 0.501}, {"covered_share": 0.5}),
+        ("Faithfulness is only", changed("faithfulness", 0.699), changed("faithfulness", 0.7)),
+        (
+            "Faithfulness is only",
+            changed("faithfulness", 0.5),
+            {"changes": {"faithfulness": 0.5, "sufficiency": 0.5}},
+        ),
+        ("outdoes the model", changed("sufficiency", 1.301), changed("sufficiency", 1.3)),
+        (
+            "c is inverted",
+            changed("necessity mean control:c", 0.901),
+            changed("necessity mean control:c", 0.9),
+        ),
+        ("other side of 1", specificities(1.001, 1.0), specificities(1.001, 1.001)),
+        ("other side of 1", specificities(1.0, 1.001), specificities(1.0, 1.0)),
+        ("other side of 1", specificities(2.0, 0.5), specificities(2.0, nan)),
+        (
+            "R is 0.70 against 'a' and 0.69 against 'b'",
+            counterfactuals(0.7, 0.69),
+            counterfactuals(0.7, 0.71),
+        ),
+        ("counterfactual matters", counterfactuals(0.7, 0.901), counterfactuals(0.7, 0.9)),
+        ("counterfactual matters", counterfactuals(0.75, 0.69), counterfactuals(0.7, 0.7)),
+        (
+            "does not replicate across templates",
+            changed("sufficiency mean template:a", 0.1),
+            {"changes": {"sufficiency mean template:a": 0.1, "sufficiency mean seed:a": 0.1}},
+        ),
+        ("not that it is the same one", {"columns": {"seed:b": {"origin": "proposed"}}}, {}),
+        ("less than a twofold range of steps", steps(501, 1000), steps(500, 1000)),
+        ("steps are not given", steps(500, None), {"contexts": CHECKPOINTS[:1]}),
+        ("a circuit of their own", steps(1, 9, origin="given"), steps(1, 9)),
+        (
+            "Under zero ablation, I2 would be 'fail'",
+            changed("sufficiency zero", 0.1, methods=["mean", "zero"]),
+            {"methods": ["mean", "zero"]},
+        ),
+        (
+            "Under resample ablation, I1 would be 'fail'",
+            changed("necessity resample", 0.0, methods=["zero", "mean", "resample"]),
+            changed("necessity resample", 0.0, methods=["mean", "resample", "zero"]),
+        ),
+        (
+            "Under zero ablation, I2 gave no finite score",
+            changed("sufficiency zero", nan, methods=["mean", "resample", "zero"]),
+            {},
+        ),
+        (
+            "With frozen norms",
+            changed("necessity_frozen_norm", 0.0),
+            changed("necessity_frozen_norm", nan),
+        ),
+    ],
+)
+def test_cautions(words, cautioned, spared):
+    assert words in " ".join(judged(**cautioned).cautions)
+    assert words not in " ".join(judged(**spared).cautions)
+
+
+def test_a_sound_claim_has_no_caution():
+    assert judged().cautions == []
+
+
+def test_a_model_that_does_not_do_the_task_is_still_told_of_the_spelling():
+    changes = {"gap none": -1.0, "other_spelling_share none": 1.0, "sufficiency": 2.0}
+    (caution,) = judged(changes).cautions
+    assert "answer_prefix" in caution
