@@ -4,6 +4,7 @@ A map's entries are its sections. Each is read as parts, or left with a note, or
 might be parts of the circuit is never left, and what might be something else is never read.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ DEPTH = 8
 # Keys that claim to list all of the circuit, or all of its heads. They name no role.
 WHOLE_KEYS = ("heads", "attention heads", "attn heads", "nodes", "edges", "circuit", "parts")
 MLP_KEYS = ("mlps", "mlp", "mlp layers")
+NEURON_KEYS = ("neurons", "mlp neurons")
+LIST_KEYS = (*WHOLE_KEYS, *MLP_KEYS, *NEURON_KEYS, "features")
 PART_WORDS = {"head", "mlp", "node", "edge", "circuit", "component"}
 PART_WORDS |= {"neuron", "feature", "latent", "direction", "sae"}
 MEASURE_WORDS = {"score", "effect", "weight", "importance", "attribution", "loss", "accuracy"}
@@ -70,10 +73,14 @@ class DocumentReader:
 
     def _read_section(self, key: str, value: object) -> Listing:
         is_numbered = isinstance(value, dict) and by_layer.is_by_layer(value)
-        if _words(key) & {"neuron", "feature", "latent", "sae"} and (
-            is_numbered or _is_pairs(value)
-        ):
-            raise AuditError("these numbers are not heads, and this kind of part is not read.")
+        is_of_units = bool(_words(key) & {"neuron", "feature", "latent", "sae"})
+        if is_of_units and (is_numbered or _is_pairs(value)):
+            if _title(key) not in NEURON_KEYS:
+                raise AuditError(
+                    "these numbers do not say whose units they are. Write a feature as "
+                    "NAME.f123, with its dictionary's name, and a neuron as m8.n123."
+                )
+            value = _neuron_names(value)
         if _title(key) in MLP_KEYS and isinstance(value, list):
             value = [f"m{item.strip()}" if values.is_whole(item) else item for item in value]
         return replace(self, depth=self.depth + 1).read(value)
@@ -81,7 +88,7 @@ class DocumentReader:
     def _read_sections(self, document: Mapping[str, Any]) -> Listing:
         if isinstance(document.get("cfg"), dict) and "n_layers" in document["cfg"]:
             score_maps.check_architecture(document["cfg"], self.shape)
-        has_main_list = any(_title(key) in WHOLE_KEYS + MLP_KEYS for key in document)
+        has_main_list = any(_title(key) in LIST_KEYS for key in document)
         problems = Problems()
         listings = {}
         unread = []
@@ -124,6 +131,26 @@ def choose_sections(document: object, paths: Sequence[str]) -> dict[str, Any]:
     return chosen
 
 
+def _neuron_names(value: Any) -> list[object]:
+    """From each layer's neurons, or from pairs of layer and neuron with or without a score."""
+    if isinstance(value, dict):
+        if any(len(set(row)) < len(row) for row in value.values()):
+            raise AuditError("a layer lists a number twice. List each neuron's number once.")
+        value = [[re.sub(r"\D", "", key), unit] for key, row in value.items() for unit in row]
+    names: list[object] = []
+    for item in value:
+        match item:
+            case [layer, unit] if values.is_whole(layer):
+                names.append(f"m{layer}.n{unit}")
+            case [layer, unit, score] if values.is_whole(layer) and not values.is_whole(score):
+                names.append([f"m{layer}.n{unit}", score])
+            case [layer, *_] if values.is_whole(layer):
+                raise AuditError(f"{item!r:.60} is not a layer and a neuron. Write it as m8.n123.")
+            case _:
+                names.append(item)
+    return names
+
+
 def _title(key: str) -> str:
     return " ".join(values.words(key))
 
@@ -160,7 +187,7 @@ def _is_numbers(value: object) -> bool:
 
 def _is_aside(key: str, value: object, has_main_list: bool) -> bool:
     """Whether an entry is plainly something else than parts: a setting, a result or a remark."""
-    if _title(key) in (*WHOLE_KEYS, *MLP_KEYS, "head"):
+    if _title(key) in (*LIST_KEYS, "head"):
         return False
     is_measure = bool(_words(key) & MEASURE_WORDS)
     if isinstance(value, list | dict | AuditError):
@@ -194,7 +221,7 @@ def _refuse_rivals(document: Mapping[str, Any], listings: Mapping[str, Listing])
     has_pairs = any(_is_pairs(document[key]) for key in filled)
     rivals = []
     for key, listing in filled.items():
-        if _title(key) in WHOLE_KEYS + MLP_KEYS:
+        if _title(key) in LIST_KEYS:
             continue
         is_within = all(entry.part in named for entry in listing.entries)
         is_doubtful = (
@@ -218,7 +245,7 @@ def _joined(listings: Mapping[str, Listing], unread: Sequence[str]) -> Listing:
     entries: list[Entry] = []
     notes = [f"The parts are those under {_quoted(list(listings))}."]
     for key, listing in listings.items():
-        is_role = _title(key) not in WHOLE_KEYS + MLP_KEYS and not _words(key) & MEASURE_WORDS
+        is_role = _title(key) not in LIST_KEYS and not _words(key) & MEASURE_WORDS
         is_role = is_role and not (len(listings) == 1 and "circuit" in _words(key))
         role = key if is_role else ""
         entries += [entry._replace(role=entry.role or role) for entry in listing.entries]

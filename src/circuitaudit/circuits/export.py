@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from circuitaudit.circuits import graph
+from circuitaudit.circuits.notation import spelt
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.models.shape import Shape
 
@@ -11,7 +12,7 @@ from circuitaudit.models.shape import Shape
 def circuit_json(circuit: Circuit, shape: Shape) -> str:
     """A list of names. For edges it is EAP-IG's graph, with each edge that has a score."""
     if not circuit.is_edges:
-        return json.dumps([str(part) for part in circuit.parts], indent=1)
+        return json.dumps(list(map(spelt, circuit.parts)), indent=1)
     touched = set(circuit.touched)
     nodes = {str(node): {"in_graph": node in touched} for node in graph.all_nodes(shape)}
     graph_file = {

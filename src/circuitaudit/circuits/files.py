@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from circuitaudit.circuits import prune_scores, score_maps, tables, typed_lists
+from circuitaudit.circuits import attribution_graphs, prune_scores, score_maps, tables, typed_lists
 from circuitaudit.circuits.documents import DocumentReader, choose_sections
 from circuitaudit.circuits.eap_tensors import EAP_TENSORS, read_eap_tensors
 from circuitaudit.circuits.graph import check_fits
@@ -51,6 +51,10 @@ def read_circuit_file(path: Path, shape: Shape, spec: CircuitSpec) -> Reading:
 
 def read_circuit(path: Path, shape: Shape) -> Circuit:
     return read_circuit_file(path, shape, CircuitSpec(file=str(path))).circuit
+
+
+def read_graph_link(link: str, shape: Shape) -> Reading:
+    return _choose(attribution_graphs.read_graph_link(link, shape), shape, CircuitSpec(name=link))
 
 
 def _open(path: Path) -> object:
@@ -101,6 +105,8 @@ def _tool_graph(document: object, shape: Shape) -> Graph | None:
     """The graph, if the document is in the format of a tool that finds circuits."""
     if not isinstance(document, dict):
         return None
+    if attribution_graphs.is_attribution_graph(document):
+        return attribution_graphs.read_attribution_graph(document)
     if score_maps.is_eap_graph(document):
         return score_maps.read_eap_graph(document, shape)
     if document.keys() & EAP_TENSORS:
@@ -146,10 +152,7 @@ def _choose(graph: Graph, shape: Shape, spec: CircuitSpec) -> Reading:
 
 
 def _summary(circuit: Circuit, spec: CircuitSpec) -> str:
-    if circuit.is_edges:
-        kinds = Counter({"edge": len(circuit.edges)})
-    else:
-        kinds = Counter("MLP" if node.is_mlp else "head" for node in circuit.nodes)
+    kinds = Counter("MLP" if part.kind == "mlp" else part.kind for part in circuit.parts)
     read = f"Read {listed(counted(count, kind) for kind, count in kinds.items())}"
     if spec.top is not None:
         return f"{read}, from the top {spec.top:,} by {spec.rank} score."

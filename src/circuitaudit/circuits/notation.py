@@ -1,13 +1,14 @@
-"""The ways in which people spell heads, MLPs and edges."""
+"""The ways in which people spell the parts of a circuit."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from circuitaudit.circuits.parts import PORTS, Circuit, Edge, Node, Part
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.tasks.rows import POSITION_NAME
 
+BASIS_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,79}"
 INPUT_NAMES = ("input", "resid start")
 LOGITS_NAMES = ("logits", "resid end", "resid_post")
 
@@ -27,21 +28,40 @@ _MLPS = [
     re.compile(rf"m(?:lp)?[ _]?{_INDEX}"),
     re.compile(rf"blocks\.{_INDEX}\.hook_mlp_out(?: ?\[ ?: ?\])?"),
 ]
+_UNIT = r"([0-9]{1,9})"
+_NEURONS = [
+    re.compile(rf"m(?:lp)?[ _]?{_INDEX}\.n{_UNIT}"),
+    re.compile(rf"l{_INDEX}[-._/ ]?n{_UNIT}"),
+]
+# These keep the letter case of a dictionary's name.
+_FEATURES = [
+    re.compile(rf"({BASIS_NAME})\.[fF]{_UNIT}"),
+    re.compile(rf"((?:resid|attn|mlp)_[0-9]{{1,6}}|embed)/{_UNIT}"),
+    re.compile(
+        r"(?:(?:https?://)?(?:www\.)?neuronpedia\.org/)?"
+        rf"([a-z][\w.-]*/(?:[0-9]{{1,6}}|e)(?:-[\w.-]+)?)/{_UNIT}/?(?:\?.*)?"
+    ),
+]
+_ERROR = re.compile(rf"({BASIS_NAME})\.(?i:error)")
+_DIRECTION = re.compile(rf"direction:({BASIS_NAME})")
+_AT_TOKEN = re.compile(r"l[0-9]+_t[0-9]+_n[0-9]+|[0-9]+_[0-9]+_[0-9]+")
 _SMALL_FRACTION = re.compile(r"0\.0[0-9]+")
 _PORT = re.compile(r"(.*?) ?(?:<([qkv])>|\.([qkv]))")
 _OPEN_PAIR = re.compile(r"\(\s*[0-9]+")
 SPELLINGS = (
-    "Write a head as a9.h6, 9.6, L9H6 or (9, 6), an MLP as m8, and an edge as a0.h1->a5.h5<q>."
+    "Write a head as a9.h6, 9.6, L9H6 or (9, 6), an MLP as m8, a neuron as m8.n123, a feature as "
+    "NAME.f123, a direction as direction:NAME, and an edge as a0.h1->a5.h5<q>."
 )
 
 
-def parse_parts(items: Sequence[object]) -> Circuit:
-    """The circuit that a typed list names."""
+def parse_parts(items: Sequence[object], directions: Collection[str] = ()) -> Circuit:
+    """The circuit that a typed list names. `directions` may stand in it by their bare names."""
     problems = Problems()
     parts: list[Part] = []
     for item in rejoin_pairs(items):
+        is_direction = isinstance(item, str) and item.partition("@")[0].strip() in directions
         with problems.at():
-            parts.append(parse_part(item))
+            parts.append(parse_part(f"direction:{str(item).strip()}" if is_direction else item))
     with problems.at():
         check_one_kind(parts)
     problems.raise_any()
@@ -83,6 +103,11 @@ def parse_part(item: object) -> Part:
         raise AuditError(f"{item!r:.80}: {error}") from None
 
 
+def spelt(part: Part) -> str:
+    """As a circuit file names it."""
+    return f"direction:{part}" if part.kind == "direction" else str(part)
+
+
 def is_part(item: object) -> bool:
     try:
         parse_part(item)
@@ -121,13 +146,34 @@ def _as_text(item: object) -> str:
 
 def _node(text: str) -> Node:
     name, at, listed = text.partition("@")
-    node = _unit(name)
+    node = _within_a_basis(name) or _unit(name)
     positions = {position.strip() for position in listed.split("+")} if at else set()
     if not all(map(POSITION_NAME.fullmatch, positions)):
         raise AuditError(
             "position names are letters, digits, _ and -, joined by +, as in a5.h5@S2+end."
         )
-    return Node.named(f"{node}@{'+'.join(sorted(positions))}") if positions else node
+    return node.at(sorted(positions))
+
+
+def _within_a_basis(text: str) -> Node | None:
+    """A neuron, a feature, an error or a direction. Its basis is named as it was written."""
+    name = text.strip()
+    for pattern in _NEURONS:
+        if neuron := pattern.fullmatch(name.lower()):
+            return Node.neuron(int(neuron[1]), int(neuron[2]))
+    for pattern in _FEATURES:
+        if feature := pattern.fullmatch(name):
+            return Node.feature(feature[1], int(feature[2]))
+    if error := _ERROR.fullmatch(name):
+        return Node.error(error[1])
+    if direction := _DIRECTION.fullmatch(name):
+        return Node.direction(direction[1])
+    if _AT_TOKEN.fullmatch(name.lower()):
+        raise AuditError(
+            "this counts a token of one prompt, and a task's positions have names. Write a neuron "
+            "as m8.n123@end and a feature as NAME.f123@end, or give the graph's link or file."
+        )
+    return None
 
 
 def _unit(text: str) -> Node:
@@ -140,6 +186,8 @@ def _unit(text: str) -> Node:
     for pattern in _HEADS:
         if head := pattern.fullmatch(name):
             return Node.named(f"a{head[1]}.h{head[2]}")
+    if _within_a_basis(text):
+        raise AuditError("an edge can only join heads and MLPs.")
     if name.isdigit():
         raise AuditError(
             "a bare number could be a layer or half of a head. Write an MLP as m8, and a head "

@@ -23,6 +23,7 @@ TITLES = {
     "head": ("head", "head idx", "head index", "head id", "h"),
     "neuron": ("neuron", "neuron idx", "neuron index", "neuron id"),
     "feature": ("feature", "feature idx", "feature index", "feature id", "latent"),
+    "dictionary": ("dictionary",),
     "name": ("name", "part", "node", "edge", "component"),
     "kind": ("type", "kind", "component type", "node type"),
     "source": ("source", "src", "from", "parent", "sender"),
@@ -36,8 +37,9 @@ TITLES = {
 MEANINGS = {title: meaning for meaning, titles in TITLES.items() for title in titles}
 NAMING_COLUMNS = (
     {"source", "target"},
-    {"layer", "head"},
+    {"dictionary", "feature"},
     {"layer", "neuron"},
+    {"layer", "head"},
     {"layer", "feature"},
     {"name"},
     {"head"},
@@ -145,8 +147,12 @@ def _known_columns(titles: list[str]) -> dict[str, str]:
             "the rows name no part. Give them `layer` and `head`, or `name`, or `source` and "
             "`target`."
         )
-    if finer := {"neuron", "feature"} & columns.keys():
-        raise AuditError(f"`{columns[finer.pop()]}` names parts that cannot be audited.")
+    unplaced = {"neuron", "feature"} & (columns.keys() - naming)
+    if naming == {"layer", "feature"} or unplaced or {"head", "neuron"} <= columns.keys():
+        raise AuditError(
+            "give a neuron by `layer` and `neuron`, a feature by `dictionary` and `feature`, and "
+            "parts of several kinds by `name`."
+        )
     # Beside `layer` and `head`, a `component` says whether the row is a head or an MLP.
     if "layer" in naming and values.folded(columns.get("name")) == "component":
         columns.setdefault("kind", columns["name"])
@@ -194,16 +200,22 @@ def _part(cells: Row) -> Part:
     if "source" in cells:
         port = "" if values.is_blank(cells.get("port")) else f"<{cells['port']}>"
         name = f"{cells['source']}->{cells['target']}{port}"
+    elif "feature" in cells:
+        feature = values.read_index(cells["feature"], "feature")
+        name = f"{str(cells['dictionary']).strip()}.f{feature}"
     elif "layer" in cells:
         name = _numbered_part(cells)
     else:
-        name = str(parse_part(cells.get("name", cells.get("head"))))
+        given = cells.get("name", cells.get("head"))
+        name = given if isinstance(given, str) else str(parse_part(given))
     position = cells.get("position")
     return parse_part(name if values.is_blank(position) else f"{name}@{position}")
 
 
 def _numbered_part(cells: Row) -> str:
     layer = values.read_index(cells["layer"], "layer")
+    if "neuron" in cells:
+        return f"m{layer}.n{values.read_index(cells['neuron'], 'neuron')}"
     kind = values.folded(cells.get("kind") or "")
     if "mlp" in (kind, values.folded(cells["head"])):
         return f"m{layer}"

@@ -38,6 +38,12 @@ def fetch_weights(name: str, folder: Path) -> None:
         )
 
 
+def fetch_files(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The snapshot folder, named by its commit, with the files that match."""
+    with _explained(name, revision):
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
     try:

@@ -49,6 +49,8 @@ class GivenCircuits:
         def read() -> Reading:
             reading = self._read(spec, shape)
             check_fits(reading.circuit, shape)
+            if not reading.circuit.is_of_modules:
+                raise AuditError("only heads, MLPs and edges can be audited.")
             return reading
 
         return self._folder.once(("circuit", repr(spec), shape), read)

@@ -1,0 +1,140 @@
+"""Attribution graphs, as circuit-tracer and Neuronpedia save them and link to them.
+
+A graph names a feature by its layer, so its dictionary here is `transcoder_of` that layer.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from circuitaudit.circuits.parts import Node
+from circuitaudit.circuits.selection import Entry, Graph, Listing
+from circuitaudit.circuits.values import read_index, read_score
+from circuitaudit.errors import AuditError
+from circuitaudit.models.shape import Shape
+from circuitaudit.study.json_text import parse_json
+from circuitaudit.wording import counted
+
+TRANSCODER = "transcoder of layer "
+FEATURE = "cross layer transcoder"  # per-layer ones too
+ERROR = "mlp reconstruction error"
+ALWAYS_LIVE = ("embedding", "logit")
+
+_ID = re.compile(r"([0-9]{1,6})_([0-9]{1,9})_[0-9]{1,6}")
+
+
+def transcoder_of(layer: int) -> str:
+    return f"{TRANSCODER}{layer}"
+
+
+def is_attribution_graph(document: Mapping[str, Any]) -> bool:
+    nodes = document.get("nodes")
+    first = nodes[0] if isinstance(nodes, list) and nodes else None
+    return isinstance(first, dict) and "feature_type" in first
+
+
+def is_graph_link(item: object) -> bool:
+    return isinstance(item, str) and bool(re.search(r"[?&](pinnedIds|supernodes)=", item))
+
+
+def read_attribution_graph(document: Mapping[str, Any]) -> Graph:
+    try:
+        metadata = document.get("metadata") or {}
+        _refuse_cross_layer(str(metadata.get("scan")), str(metadata.get("feature_details")))
+        last = len(metadata["prompt_tokens"]) - 1
+        nodes = {node["node_id"]: node for node in document["nodes"]}
+        parts = {name: _part(node, last) for name, node in nodes.items()}
+        view = document.get("qParams") or {}
+        roles = _roles(view.get("pinnedIds") or [], view.get("supernodes") or [])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise AuditError(f"not a whole attribution graph ({error!r}). Export it again.") from None
+    if unknown := [name for name in roles if name not in parts]:
+        raise AuditError(f"it pins {unknown[0]!r:.60}, which is none of its nodes.")
+    chosen = roles or dict.fromkeys(parts, "")
+    scores: dict[Node, float] = {}
+    for name, part in parts.items():
+        if part and nodes[name].get("influence") is not None:
+            # Influence is a cumulative share, so the most important nodes have the least.
+            score = 1 - read_score(nodes[name]["influence"])
+            scores[part] = max(score, scores.get(part, score))
+    entries = [Entry(part, marked=False, score=score) for part, score in scores.items()]
+    entries += _entries(chosen, parts)
+    notes = [
+        "The circuit is its pinned nodes." if roles else "It pins none, so all its nodes count.",
+        "A node at the last token is at `end`, and any other at all positions.",
+        *_left(chosen, parts),
+    ]
+    return Graph.of(Listing(entries, notes))
+
+
+def read_graph_link(link: str, shape: Shape) -> Graph:
+    query = {key: values[0] for key, values in parse_qs(urlsplit(link).query).items()}
+    _refuse_cross_layer(query.get("sourceSet", ""))
+    pinned = [name for name in query.get("pinnedIds", "").split(",") if name]
+    try:
+        roles = _roles(pinned, parse_json(query.get("supernodes", "[]")))
+    except (AuditError, TypeError):
+        raise AuditError("the link's supernodes are cut short. Copy the whole link.") from None
+    parts = {name: _linked_part(str(name), shape) for name in roles}
+    notes = ["A link omits the prompt, so each feature is at all positions.", *_left(roles, parts)]
+    return Graph.of(Listing(_entries(roles, parts), notes))
+
+
+def _refuse_cross_layer(*sources: str) -> None:
+    if any(re.search(r"\bclt\b", source.lower().replace("_", " ")) for source in sources):
+        raise AuditError(
+            "its features are those of a cross-layer transcoder, which cannot be audited. Make "
+            "the graph with per-layer transcoders."
+        )
+
+
+def _roles(pinned: Iterable[str], supernodes: Any) -> dict[str, str]:
+    """The pinned nodes, each with the label of its supernode if it has one."""
+    roles = dict.fromkeys(pinned, "")
+    for supernode in supernodes:
+        if not (isinstance(supernode, list) and supernode):
+            raise TypeError("a supernode is a label and its nodes")
+        roles |= dict.fromkeys(supernode[1:], str(supernode[0]))
+    return roles
+
+
+def _part(node: Mapping[str, Any], last: int) -> Node | None:
+    kind = node["feature_type"]
+    if kind in ALWAYS_LIVE:
+        return None
+    numbers = _ID.fullmatch(node["node_id"])
+    if kind not in (FEATURE, ERROR) or (kind == FEATURE and not numbers):
+        raise AuditError(f"its node {node['node_id']!r:.60} ({kind!s:.60}) cannot be audited.")
+    if kind == FEATURE and numbers:
+        # `feature` is numbered in three ways, and the id in one.
+        part = Node.feature(transcoder_of(int(numbers[1])), int(numbers[2]))
+    else:
+        part = Node.error(transcoder_of(read_index(node["layer"], "layer")))
+    return part.at(["end"]) if read_index(node["ctx_idx"], "position") == last else part
+
+
+def _linked_part(name: str, shape: Shape) -> Node | None:
+    if name.startswith("E_"):
+        return None
+    numbers = _ID.fullmatch(name)
+    if not numbers:
+        raise AuditError(f"the link pins {name!r:.60}, which is not layer_feature_position.")
+    layer, feature = int(numbers[1]), int(numbers[2])
+    if layer == 0 and feature < shape.layers:
+        raise AuditError(
+            f"{name} could be a feature of layer 0 or the error of layer {feature}. Give the "
+            "graph's JSON file, which tells them apart."
+        )
+    is_logit = layer == shape.layers + 1
+    return None if is_logit else Node.feature(transcoder_of(layer), feature)
+
+
+def _entries(roles: Mapping[str, str], parts: Mapping[str, Node | None]) -> list[Entry]:
+    named = [(parts[name], role) for name, role in roles.items()]
+    return [Entry(part, role=role) for part, role in named if part]
+
+
+def _left(names: Iterable[str], parts: Mapping[str, Node | None]) -> Sequence[str]:
+    count = sum(parts[name] is None for name in names)
+    return [f"Not read: {counted(count, 'node')} of embeddings or logits."] if count else []

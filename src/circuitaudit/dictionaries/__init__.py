@@ -1,0 +1,1 @@
+"""Describes users' dictionaries and directions from their files, without loading the weights."""

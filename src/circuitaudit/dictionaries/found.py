@@ -1,0 +1,65 @@
+"""A dictionary's files, and what they say about it before the study's keys are applied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from circuitaudit.circuits.bases import Recipe
+from circuitaudit.errors import AuditError
+from circuitaudit.models.tensor_files import Shapes
+
+Config = Mapping[str, Any]
+CROSS_LAYER = (
+    "it is a cross-layer transcoder, whose features write to several layers. Those cannot be "
+    "audited: use per-layer transcoders."
+)
+
+
+@dataclass(frozen=True)
+class Files:
+    weights: Path
+    shapes: Shapes
+    config: Config  # empty if there is none
+    place: str  # the weights' whole path, which alone gives the site in some formats
+
+
+@dataclass(frozen=True)
+class Found:
+    library: str
+    recipe: Recipe
+    site: str | None = None
+    reads: str | None = None  # a path inside the site's block, for a transcoder
+    centred: bool | None = None  # None where the file could have said so, and does not
+    needs_scale: bool = False
+    folds_value_biases: bool = False
+    model: str | None = None
+    neuronpedia: str | None = None
+    unused: tuple[str, ...] = ()  # tensors that play no part once it is trained
+    notes: list[str] = field(default_factory=list)
+
+
+def whole_number(config: Config, key: str) -> int:
+    value = config.get(key)
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise AuditError(f"its config must give `{key}` as a whole number above 0, not {value!r}.")
+    return value
+
+
+def section(config: Config, key: str) -> Config:
+    value = config.get(key) or {}
+    if not isinstance(value, Mapping):
+        raise AuditError(f"`{key}` in its config should be a mapping. Save it again.")
+    return value
+
+
+def text(config: Config, *keys: str) -> str | None:
+    """The first of the keys that has a value."""
+    return next((str(config[key]) for key in keys if config.get(key)), None)
+
+
+def inside_block(hook: str) -> str:
+    """`ln2.hook_normalized` from `blocks.3.ln2.hook_normalized`, or from itself."""
+    steps = hook.split(".")
+    layer = next((index for index, step in enumerate(steps) if step.isdecimal()), -1)
+    return ".".join(steps[layer + 1 :])

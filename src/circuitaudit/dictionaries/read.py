@@ -1,0 +1,257 @@
+"""Describes a dictionary from its files and the study's keys, and checks it against the model."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from circuitaudit.circuits.bases import Basis, Recipe
+from circuitaudit.circuits.sites import CENTRABLE, TRANSCODER_INPUTS, Site
+from circuitaudit.dictionaries import (
+    circuit_tracer,
+    dictionary_learning,
+    gemma_scope,
+    neuronpedia,
+    sae_lens,
+    sparsify,
+)
+from circuitaudit.dictionaries.described import Described
+from circuitaudit.dictionaries.found import CROSS_LAYER, Config, Files, Found, inside_block
+from circuitaudit.dictionaries.hooks import EXAMPLES, layer_named, parse_site
+from circuitaudit.dictionaries.sources import (
+    SET_CONFIG,
+    WEIGHTS,
+    Source,
+    from_hub,
+    hub_address,
+    weights_in,
+)
+from circuitaudit.errors import AuditError
+from circuitaudit.models.families import LAYOUTS
+from circuitaudit.models.shape import Shape
+from circuitaudit.models.tensor_files import LARGEST, Shapes, tensor_shapes
+from circuitaudit.study import limits
+from circuitaudit.study.bases import DictionarySpec
+from circuitaudit.study.file_kinds import file_kind
+from circuitaudit.study.yaml_text import load_yaml
+
+WIDE_ROLES = ("encoder", "decoder", "decoder_bias", "skip")
+
+
+def is_set(source: Source) -> bool:
+    """Whether it is a folder with a transcoder for each layer."""
+    has_own_weights = any((source.path / name).exists() for name in WEIGHTS)
+    return (source.path / SET_CONFIG).is_file() and not has_own_weights
+
+
+def read_dictionary(name: str, spec: DictionarySpec, source: Source, shape: Shape) -> Described:
+    if any(source.path.glob("W_enc_*.safetensors")):
+        raise AuditError(CROSS_LAYER)
+    if is_set(source):
+        circuit_tracer.check_per_layer(_config(source.path / SET_CONFIG))
+        raise AuditError(f"it has a transcoder for each layer. Name one, as in {name}_5.f123.")
+    weights = weights_in(source)
+    shapes = _shapes(weights.path)
+    if any(tensor.startswith(("W_enc_", "W_dec_")) for tensor in shapes):
+        raise AuditError(CROSS_LAYER)
+    of_layer = circuit_tracer.LAYER_FILE.fullmatch(weights.path.name)
+    config_name = SET_CONFIG if of_layer else WEIGHTS.get(weights.path.name, "config.json")
+    config = weights.path.with_name(config_name)
+    files = Files(weights.path, shapes, _config(config), weights.place)
+    found = circuit_tracer.read(files, int(of_layer[1])) if of_layer else _by_library(files)
+    described = _checked(name, spec, neuronpedia.with_known_settings(found, files), files, shape)
+    return replace(described, config=config if files.config else None)
+
+
+def read_layer(
+    name: str, spec: DictionarySpec, source: Source, layer: int, shape: Shape
+) -> Described:
+    """One layer of a set."""
+    if spec.site:
+        raise AuditError(
+            "a set has a site for each layer. Remove `site`, or name one layer's file."
+        )
+    config = _config(source.path / SET_CONFIG)
+    circuit_tracer.check_per_layer(config)
+    addresses = config.get("transcoders")
+    if not isinstance(addresses, list):
+        weights = weights_in(source.inside(f"layer_{layer}.safetensors"))
+    elif layer < len(addresses):
+        weights = from_hub(hub_address(str(addresses[layer])))
+    else:
+        raise AuditError(f"config.yaml lists transcoders for layers 0 to {len(addresses) - 1}.")
+    files = Files(weights.path, _shapes(weights.path), config, weights.place)
+    found = neuronpedia.with_known_settings(circuit_tracer.read(files, layer), files)
+    described = _checked(name, spec, found, files, shape)
+    if spec.neuronpedia:
+        model, _, source_set = spec.neuronpedia.partition("/")
+        described = replace(described, neuronpedia=f"{model}/{layer}-{source_set}")
+    return replace(described, config=source.path / SET_CONFIG)
+
+
+def _shapes(weights: Path) -> Shapes:
+    file_kind(weights, LARGEST)  # refuses what a clone or a download leaves in a file's place
+    try:
+        return tensor_shapes(weights)
+    except AuditError as error:
+        raise AuditError(f"{weights.name}: {error}") from None
+
+
+def _config(path: Path) -> Config:
+    if not path.is_file():
+        return {}
+    try:
+        if path.suffix == ".yaml":
+            config = load_yaml(path)
+        else:
+            config = json.loads(limits.read_text(path, limits.STUDY_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"{path.name} is not valid JSON ({error}). Save it again.") from None
+    if not isinstance(config, dict):
+        raise AuditError(f"{path.name} holds no mapping of settings. Save it again.")
+    return config
+
+
+def _by_library(files: Files) -> Found:
+    name = files.weights.name
+    if name == "sae_weights.safetensors":
+        return sae_lens.read(files)
+    if name == "sae.safetensors":
+        return sparsify.read(files)
+    if files.weights.suffix == ".npz" or "w_enc" in files.shapes:
+        return gemma_scope.read(files)
+    if files.weights.suffix == ".pt":
+        return dictionary_learning.read(files)
+    raise AuditError(
+        f"{name} does not tell which library saved it, and they encode differently. Give it the "
+        f"name that it had: {', '.join(WEIGHTS)} or layer_L.safetensors."
+    )
+
+
+def _checked(
+    name: str, spec: DictionarySpec, found: Found, files: Files, shape: Shape
+) -> Described:
+    hook = spec.site or found.site
+    if not hook:
+        raise AuditError(f"its files do not say where it was trained. Give `site`. {EXAMPLES}")
+    site = _written_site(hook, bool(spec.site), shape)
+    reads = _read_site(spec.reads, found, site, shape)
+    if found.needs_scale and spec.scale is None:
+        raise AuditError(
+            "it was trained on scaled activations, and its file lacks the factor. Give `scale`, "
+            "which SAELens lists as norm_scaling_factor."
+        )
+    if found.folds_value_biases and site.kind == "heads":
+        raise AuditError("it was trained with the value biases folded away, so it does not fit.")
+    centred = _is_centred(spec, found, site, shape)
+    recipe = replace(
+        found.recipe,
+        scale=spec.scale or found.recipe.scale,
+        centres_input=centred and (reads or site).kind in CENTRABLE,
+        centres_output=centred,
+    )
+    size = _size(recipe, found, files, site, reads, shape)
+    basis = Basis(name, "features", (site,), size, layer_named(hook), reads)
+    return Described(
+        basis,
+        recipe,
+        files.weights,
+        _note(basis, recipe, found, spec, shape),
+        site=hook,
+        neuronpedia=spec.neuronpedia or found.neuronpedia,
+    )
+
+
+def _written_site(hook: str, is_given: bool, shape: Shape) -> Site:
+    try:
+        site = parse_site(hook, shape)
+    except AuditError as error:
+        mend = "" if is_given else " `site` overrides what its files say."
+        raise AuditError(f"{error}{mend}") from None
+    if site.kind in TRANSCODER_INPUTS:
+        raise AuditError(
+            f"'{hook}' is an MLP's input, which is never ablated. For a transcoder, give it as "
+            "`reads`, and the MLP's output as `site`."
+        )
+    return site
+
+
+def _read_site(given: str | None, found: Found, site: Site, shape: Shape) -> Site | None:
+    hook = given or found.reads
+    if hook is None:
+        if "skip" in found.recipe.tensors:
+            raise AuditError("it has a skip connection, so it is a transcoder. Give `reads`.")
+        return None
+    if site.kind != "mlp":
+        raise AuditError(f"a transcoder must write an MLP's output, not {site.hook(shape)}.")
+    in_own_block = inside_block(hook) == hook
+    # In a block with attention and an MLP in turn, the MLP's norm reads the middle of the stream.
+    hook = hook.replace("hook_resid_mid", "hook_mlp_in")
+    reads = parse_site(f"blocks.{site.layer}.{hook}" if in_own_block else hook, shape)
+    if reads.kind not in TRANSCODER_INPUTS or reads.layer != site.layer:
+        raise AuditError(
+            f"a transcoder must read the input of the MLP that it writes, not {reads.hook(shape)}. "
+            "Set `reads` to hook_mlp_in, ln2.hook_normalized or mlp.hook_in."
+        )
+    return reads
+
+
+def _may_be_centred(site: Site, shape: Shape) -> bool:
+    """TransformerLens centres only models with LayerNorm."""
+    layout = LAYOUTS.get(shape.model_type)
+    return site.kind in CENTRABLE and not (layout and layout.rms_norm)
+
+
+def _is_centred(spec: DictionarySpec, found: Found, site: Site, shape: Shape) -> bool:
+    if spec.centred and site.kind not in CENTRABLE:
+        raise AuditError(f"centring does not touch {site.hook(shape)}. Remove `centred`.")
+    if spec.centred is not None:
+        return spec.centred
+    return bool(found.centred) and _may_be_centred(site, shape)
+
+
+def _size(
+    recipe: Recipe, found: Found, files: Files, site: Site, reads: Site | None, shape: Shape
+) -> int:
+    """The number of features, once every tensor is seen to have its shape."""
+    if missing := sorted(set(recipe.tensors.values()) - files.shapes.keys()):
+        raise AuditError(f"{files.weights.name} lacks `{missing[0]}`, which {found.library} saves.")
+    if extra := sorted(files.shapes.keys() - {*recipe.tensors.values(), *found.unused}):
+        raise AuditError(f"{files.weights.name} holds `{extra[0]}`, whose use is not known.")
+    shapes = {
+        role: files.shapes[name][:: -1 if role in recipe.transposed else 1]
+        for role, name in recipe.tensors.items()
+    }
+    width = site.width(shape)
+    read_width = (reads or site).width(shape)
+    size, stored_width = shapes["decoder"] if len(shapes["decoder"]) == 2 else (0, width)
+    if stored_width != width:
+        raise AuditError(
+            f"it is {stored_width:,} wide, but {site.hook(shape)} is {width:,} wide in this model. "
+            "Name the model and the `site` that it was made for."
+        )
+    wide = [(size, read_width), (size, width), (width,), (width, read_width)]
+    needed = dict(zip(WIDE_ROLES, wide, strict=True))
+    for role, stored in shapes.items():
+        if stored != needed.get(role, (size,)) and not (role == "threshold" and stored == ()):
+            name = recipe.tensors[role]
+            raise AuditError(
+                f"`{name}` has shape {files.shapes[name]}, which does not fit the rest."
+            )
+    if recipe.k > size or (recipe.activation == "group_max" and size % recipe.k):
+        raise AuditError(f"its config's k, {recipe.k}, does not fit its {size:,} features.")
+    return size
+
+
+def _note(basis: Basis, recipe: Recipe, found: Found, spec: DictionarySpec, shape: Shape) -> str:
+    hook = basis.site.hook(shape)
+    kind = f"transcoder from {basis.reads.hook(shape)} to" if basis.reads else "SAE at"
+    details = [f"{found.library} {kind} {hook}", f"{basis.size:,} features"]
+    if recipe.centres_output:
+        details.append("centred")
+    if found.model:
+        details.append(f"made for {found.model}")
+    notes = [f"{basis.name}: {', '.join(details)}.", *([] if spec.reads else found.notes)]
+    is_unsaid = spec.centred is None and found.centred is None
+    if is_unsaid and _may_be_centred(basis.site, shape) and recipe.normalisation != "layer_norm":
+        notes.append("Its config does not say whether it is centred; `centred` says so.")
+    return " ".join(notes)

@@ -1,0 +1,108 @@
+"""The named tensors of a user's file, in any usual format. Nothing is unpickled.
+
+A file that holds one bare tensor gives it under the name BARE.
+"""
+
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from circuitaudit.errors import AuditError
+from circuitaudit.models.gguf import read_gguf
+from circuitaudit.models.torch_file import load_torch_file
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BARE = ""
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+SUFFIXES = (".safetensors", ".npy", ".npz", ".gguf", *TORCH_SUFFIXES)
+LARGEST = 128 * 1024**3  # bytes, unpacked
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def tensor_shapes(path: Path) -> Shapes:
+    """Reads only the headers of a safetensors or .npz file."""
+    suffix = path.suffix.lower()
+    with _explained():
+        if suffix == ".safetensors":
+            with safe_open(path, "np") as file:
+                names = file.keys()
+                return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        if suffix == ".npz":
+            return _npz_shapes(path)
+        return {name: tuple(tensor.shape) for name, tensor in _opened(path).items()}
+
+
+def load_tensors(path: Path) -> dict[str, "Tensor"]:
+    """In the precision that the file has."""
+    import torch  # planning needs it only to look at a direction, or at a few settings
+
+    with _explained():
+        if path.suffix.lower() == ".safetensors":
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                return {name: file.get_tensor(name) for name in names}
+        return {
+            name: torch.from_numpy(np.require(value, requirements="W"))
+            if isinstance(value, np.ndarray)
+            else value.detach()
+            for name, value in _opened(path).items()
+        }
+
+
+def load_array(path: Path, name: str) -> NDArray[np.float64]:
+    with _explained():
+        is_safetensors = path.suffix.lower() == ".safetensors"
+        stored = (load_tensors(path) if is_safetensors else _opened(path))[name]
+        if isinstance(stored, np.ndarray):
+            return stored.astype(np.float64, casting="same_kind")
+        return np.asarray(stored.detach().double())
+
+
+def _opened(path: Path) -> Mapping[str, Any]:
+    suffix = path.suffix.lower()
+    if suffix == ".gguf":
+        return read_gguf(path.read_bytes())
+    if suffix in (".npy", ".npz"):
+        stored = np.load(path, allow_pickle=False)
+        return {BARE: stored} if isinstance(stored, np.ndarray) else stored
+    if suffix not in TORCH_SUFFIXES:
+        raise AuditError(f"not a kind of tensor file that is read ({', '.join(SUFFIXES)}).")
+    stored = load_torch_file(path, LARGEST)
+    named = stored if isinstance(stored, Mapping) else {BARE: stored}
+    return {str(name): value for name, value in named.items() if hasattr(value, "shape")}
+
+
+def _npz_shapes(path: Path) -> Shapes:
+    shapes = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                if np.lib.format.read_magic(member) == (1, 0):
+                    shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+                else:
+                    shape, _, dtype = np.lib.format.read_array_header_2_0(member)
+            if dtype.hasobject:
+                raise ValueError
+            shapes[name.removesuffix(".npy")] = shape
+    return shapes
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, TypeError):
+        raise AuditError(
+            "it is damaged, or holds other things than arrays of numbers, which are never "
+            "unpickled. Save or download it again."
+        ) from None
