@@ -2,14 +2,16 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from audits import estimates
+from audits import estimates, plan_of
 from circuitaudit.analysis.estimates import MAY_BE_INFINITE
+from circuitaudit.pipeline.paths import PUBLISHED
 
 ROOT = Path(__file__).parents[1]
 CIRCUITAUDIT = [sys.executable, "-m", "circuitaudit"]
@@ -36,6 +38,24 @@ def run(study, *flags, directory=None, verbose=True, **options):
     """By default with Snakemake's log, which names the jobs."""
     flags = ("--directory", directory or study.parent, *flags, *["--verbose"] * verbose)
     return call(*CIRCUITAUDIT, "run", study, *flags, **options)
+
+
+def copy_of_project(folder):
+    """The package of a copy that a test may edit, and the environment that runs it."""
+    for part in ("src", "rules", "scripts", "envs", "profiles"):
+        shutil.copytree(ROOT / part, folder / "code" / part)
+    shutil.copy(ROOT / "Snakefile", folder / "code")
+    return folder / "code/src/circuitaudit", {"PYTHONPATH": str(folder / "code/src")}
+
+
+def finished_files(folder):
+    """By inode, which a job that is redone would change. A job is finished with its last file."""
+    finished = {}
+    for job in plan_of(folder / "study.yaml").jobs.values():
+        outputs = [folder / path for path in job.outputs.values()]
+        if job.rule not in PUBLISHED and all(map(Path.exists, outputs)):
+            finished |= {path: path.stat().st_ino for path in outputs}
+    return finished
 
 
 def jobs_in(output):

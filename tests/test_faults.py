@@ -10,7 +10,6 @@ import signal
 import subprocess
 import time
 import zipfile
-from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -29,7 +28,7 @@ from circuitaudit.storage import parquet, store
 from circuitaudit.storage.tables import Tables
 from circuitaudit.study import limits
 from circuitaudit.study.model import Engine
-from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, run
+from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, finished_files, run
 
 
 @pytest.fixture
@@ -208,15 +207,6 @@ def test_each_limit_is_refused_quickly_and_in_little_memory(model_of, tmp_path, 
     assert "limit of" in call(
         *CIRCUITAUDIT, *command, cwd=tmp_path, expect=2, preexec_fn=capped, env=threads, timeout=60
     )
-
-
-def finished_files(folder):
-    """By inode, which a job that is redone would change. A job is finished with its last file."""
-    plan = audits.plan_of(folder / "study.yaml")
-    outputs = [[folder / path for path in job.outputs.values()] for job in plan.jobs.values()]
-    return {
-        path: path.stat().st_ino for own in outputs if all(map(Path.exists, own)) for path in own
-    }
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import audits
 import tiny
 from calibration import cases
 from circuitaudit.storage.tables import Tables
-from commands import ROOT, SNAKEMAKE, assert_same_numbers, call, jobs_in, rules_in, run
+from commands import SNAKEMAKE, assert_same_numbers, call, copy_of_project, jobs_in, rules_in, run
 
 CLAIM = {
     "model": "model",
@@ -137,11 +137,7 @@ def test_edited_prompts_or_weights_rerun_all_that_depends_on_them(folder, constr
 
 @pytest.fixture
 def code(tmp_path):
-    """A copy of the project to edit, and the environment that runs it."""
-    for part in ("src", "rules", "scripts", "envs", "profiles"):
-        shutil.copytree(ROOT / part, tmp_path / "code" / part)
-    shutil.copy(ROOT / "Snakefile", tmp_path / "code")
-    return tmp_path / "code/src/circuitaudit", {"PYTHONPATH": str(tmp_path / "code/src")}
+    return copy_of_project(tmp_path)
 
 
 def test_edited_code_reruns_the_stages_that_import_it(folder, code):
