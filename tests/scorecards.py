@@ -72,7 +72,7 @@ def estimates_of(
         for scope in control_scopes:
             values |= {(quantity, method, scope): value for quantity, value in CONTROL.items()}
     for key, changed in (changes or {}).items():
-        quantity, *rest = key.split()
+        quantity, *rest = key.split(maxsplit=2)
         for method in rest[:1] or methods:
             values[quantity, method, rest[1] if rest[1:] else "all"] = changed
     for quantity in ("necessity", "sufficiency"):

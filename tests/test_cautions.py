@@ -29,6 +29,16 @@ def specificities(plain, normalised):
     return {"changes": {f"{name} mean control:c": value for name, value in values.items()}}
 
 
+def fits(unexplained, centred=nan, scaled=nan):
+    scopes = {"dictionary:res": unexplained, "setting:other with centred: false": 0.0}
+    scopes |= {"setting:res with centred: true": centred, "setting:res with scale: 2": scaled}
+    return {"changes": {f"unexplained_variance none {s}": value for s, value in scopes.items()}}
+
+
+def restorations(whole, read):
+    return {"changes": {"restoration none": whole, "restoration_read none": read}}
+
+
 @pytest.mark.parametrize(
     ("words", "cautioned", "spared"),
     [
@@ -99,6 +109,18 @@ def specificities(plain, normalised):
             changed("sufficiency zero", nan, methods=["mean", "resample", "zero"]),
             {},
         ),
+        ("res leaves 0.50", fits(0.501), fits(0.5)),
+        ("With `centred: true` it leaves 0.10", fits(0.9, 0.1, 0.8), fits(0.9, 0.8, 0.1)),
+        ("With `", fits(0.9, 0.899), fits(0.9, 0.9)),
+        (
+            "never fire on the task: res.f1.",
+            changed("firing_share none node:res.f1", 0.0),
+            changed("firing_share none node:res.f1", 0.001),
+        ),
+        ("Makelov", restorations(0.8, 0.399), restorations(0.8, 0.4)),
+        ("Makelov", restorations(0.1, 0.0), restorations((0.1, -0.1, 0.3), 0.0)),
+        ("errors carry more", changed("error_necessity", 0.901), changed("error_necessity", 0.9)),
+        ("an easy baseline", changed("random_push", 0.499), changed("random_push", 0.5)),
         (
             "With frozen norms",
             changed("necessity_frozen_norm", 0.0),

@@ -18,6 +18,7 @@ from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scope import Scope
 from circuitaudit.analysis.score_rows import score_rows
 from circuitaudit.analysis.scores import Draws
+from circuitaudit.circuits.parts import Circuit
 from circuitaudit.stages.embeddings import centred_cosines
 from circuitaudit.wording import interval as shown_interval
 from circuitaudit.wording import number
@@ -55,7 +56,7 @@ def sample_of(intact, prompts=None, random=None, baseline=None, keep=False, **by
 
 
 def analysed(sample):
-    return ClaimAnalysis(sample, list(sample.runs), RESAMPLING, is_edges=False)
+    return ClaimAnalysis(sample, list(sample.runs), RESAMPLING, Circuit())
 
 
 def baseline_of(scores, prompts):

@@ -13,6 +13,7 @@ from circuitaudit.analysis.quantities import necessity, of_ablations, ratio, spr
 from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scope import Scope, ablation_runs
 from circuitaudit.analysis.scores import Scores, has_diverged, named, on_rows
+from circuitaudit.circuits.parts import Circuit
 from circuitaudit.methods import compared, without_stress_test
 
 
@@ -20,11 +21,11 @@ class ClaimAnalysis:
     """Estimates the claim's own sample at once. Each `add_` method adds something beside it."""
 
     def __init__(
-        self, sample: Sample, methods: Sequence[str], resampling: Resampling, is_edges: bool
+        self, sample: Sample, methods: Sequence[str], resampling: Resampling, circuit: Circuit
     ) -> None:
         self.methods = methods
         self.resampling = resampling
-        self.is_edges = is_edges
+        self.circuit = circuit
         self.out = Estimates()
         self.task = Scope(self.out, "all", sample, resampling)
         self.task.add_baseline()
@@ -42,6 +43,9 @@ class ClaimAnalysis:
             self._add_frozen_norms(method, means)
             self._add_complements(method, means)
             self._add_nodes(method, means)
+            if "knockout_errors" in means:
+                of_errors = necessity(means["knockout_errors"], means["intact"])
+                self.task.add("error_necessity", method, of_errors)
         self._add_spreads(by_method)
 
     def _add_frozen_norms(self, method: str, means: Scores) -> None:
@@ -68,7 +72,8 @@ class ClaimAnalysis:
         alone = {node: necessity(mean, full) for node, mean in named(means, "node:").items()}
         for node, statistic in alone.items():
             self.out.add("necessity", method, f"node:{node}", statistic, self.task.size)
-        if alone and not self.is_edges:  # an edge circuit is not the sum of the nodes it touches
+        # An edge circuit has no nodes of its own, and a large one has only some measured alone.
+        if alone and len(alone) == len(self.circuit.nodes):
             with np.errstate(invalid="ignore"):
                 total = np.sum(list(alone.values()), axis=0)
                 interaction = necessity(means["knockout"], full) - total

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from circuitaudit.analysis.estimates import Estimates, for_comparison
+from circuitaudit.analysis.estimates import NO_METHOD, Estimates, for_comparison
 from circuitaudit.analysis.scope import SPELLING_FACTOR
 from circuitaudit.criteria import consistency, necessity, specificity
 from circuitaudit.criteria.confounds import QUANTITIES
 from circuitaudit.criteria.judge import Judgement
+from circuitaudit.criteria.part_cautions import dictionary_cautions, effect_cautions
 from circuitaudit.criteria.setup import Setup
 from circuitaudit.criteria.summary import amount_needed
 from circuitaudit.methods import reads_counterfactuals
@@ -24,8 +25,9 @@ STEP_RANGE = 2
 
 def cautions(estimates: Estimates, judgement: Judgement, setup: Setup) -> list[str]:
     """The most serious come first: those that put the numbers in doubt, and then the verdicts."""
-    found = [*_spelling(estimates), *_thresholds(setup.thresholds)]
+    found = [*_spelling(estimates), *dictionary_cautions(estimates), *_thresholds(setup.thresholds)]
     if judgement.has_task:
+        found += effect_cautions(estimates, setup.primary)
         found += _doubts(judgement, setup)
         found += _random_baseline(estimates, judgement, setup)
         found += _easy_sufficiency(estimates, judgement, setup)
@@ -39,7 +41,7 @@ def cautions(estimates: Estimates, judgement: Judgement, setup: Setup) -> list[s
 
 def _spelling(estimates: Estimates) -> Iterator[str]:
     shares = {"the task": estimates.get("other_spelling_share")}
-    for name, share in estimates.scoped("other_spelling_share", "none", "control").items():
+    for name, share in estimates.scoped("other_spelling_share", NO_METHOD, "control").items():
         shares[f"the control {name}"] = share
     for task, share in shares.items():
         if share.value > MOST_PROMPTS:

@@ -91,6 +91,12 @@ class ClaimPlan:
         given = self.subject.circuit
         return len(given.parts) if isinstance(given, Circuit) else TYPICAL_SIZE
 
+    @property
+    def is_of_modules(self) -> bool:
+        """Whether the circuit has, or will have, only heads, MLPs or edges."""
+        given = self.subject.circuit
+        return given.is_of_modules if isinstance(given, Circuit) else True
+
     def description(self) -> Description:
         return describe(self.resolved, self.study.engine)
 
@@ -102,7 +108,11 @@ class ClaimPlan:
         dataset = self.dataset(subject.task.main, subject)
         ablations = self.ablate(dataset, circuit, self.primary)
         draws = dataset.random_baseline(circuit, self.primary, self.spec)
-        return dataset.sample({self.primary: ablations + draws}, subject.task)
+        given = self.subject.circuit
+        is_mediator = isinstance(given, Circuit) and given.is_of_directions
+        can_restore = is_mediator and subject.task.main.prompts.has_counterfactuals
+        restore = dataset.measure(Restore, circuit, CLEAN) if can_restore else []
+        return dataset.sample({self.primary: ablations + draws}, subject.task, restore)
 
     def runs(self, method: str) -> dict[str, list[str]]:
         """The claim's score tables on its own task under one method, by rule."""
@@ -160,6 +170,8 @@ class ClaimPlan:
             return origin, self.circuit_of(subject)
         if replica.axis == "checkpoint":
             return "claim", self.circuit
+        if not self.is_of_modules:
+            return "unmatched", None
         if not subject.task.discovery:
             return "none", None
         discovery = self.dataset(subject.task.discovery, subject)

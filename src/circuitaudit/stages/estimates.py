@@ -63,10 +63,9 @@ class ClaimEstimates(Stage):
             method: [path for shards in claim.runs(method).values() for path in shards]
             for method in claim.methods
         }
-        task = claim.main.sample(runs, claim.subject.task, restore=claim.restoration())
         return cls(
             circuit=detailed,
-            task=task,
+            task=claim.main.sample(runs, claim.subject.task, claim.restoration()),
             controls={task.name: _control(claim, task) for _, task in claim.resolved.controls},
             contrasts={task.name: _contrast(claim, task) for task in claim.resolved.contrasts},
             counterfactuals=_counterfactuals(claim),
@@ -85,7 +84,7 @@ class ClaimEstimates(Stage):
         sample = self.task.read(self.draws)
         circuit = stored_circuit(self.circuit)
         resampling = Resampling(self.bootstrap, self.seed)
-        analysis = ClaimAnalysis(sample, self.methods, resampling, circuit.is_edges)
+        analysis = ClaimAnalysis(sample, self.methods, resampling, circuit)
         for name, control in self.controls.items():
             task_runs = {method: read_scores(paths) for method, paths in control.task_runs.items()}
             analysis.add_control(name, control.sample.read(), task_runs, self.specificity_threshold)

@@ -16,11 +16,16 @@ if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
     from circuitaudit.pipeline.claims import ResolvedReplica
 
+NO_CIRCUIT = {
+    "none": "it has no given circuit, and the task no discovery rows",
+    "unmatched": "it has no given or proposed circuit, and only heads and MLPs can be matched",
+}
+
 
 class ReplicaFiles(Record):
     axis: str
     name: str
-    origin: str  # of its circuit: claim, given, proposed, matched or none
+    origin: str  # of its circuit: claim, given, proposed, matched, or one of NO_CIRCUIT
     step: int | None
     identity: str  # of its model
     is_claims_model: bool = False  # which is one seed and one checkpoint
@@ -83,7 +88,7 @@ class Replication(Stage):
                 parts = " ".join(map(str, stored_circuit(replica.circuit).parts))
                 matches += [{"seed": replica.name} | row for row in stored_matches(replica.circuit)]
             else:
-                why = "it has no given circuit, and the task no discovery rows"
+                why = NO_CIRCUIT[replica.origin]
                 parts = None
             contexts.enter(replica.axis, replica.name, why, parts, replica.origin, replica.step)
         job.write_tables(

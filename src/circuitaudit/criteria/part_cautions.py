@@ -1,0 +1,62 @@
+"""Cautions for neurons, features and directions. Other circuits have none of these estimates."""
+
+from collections.abc import Iterator
+
+from circuitaudit.analysis.estimates import NO_METHOD, Estimates
+from circuitaudit.wording import listed, number
+
+MOST_UNEXPLAINED = 0.5
+LEAST_PUSH = 0.5
+LEAST_READ = 0.5  # of the direction's restoration
+
+
+def dictionary_cautions(estimates: Estimates) -> Iterator[str]:
+    """These hold whether or not the model does the task."""
+    for name, fit in estimates.scoped("unexplained_variance", NO_METHOD, "dictionary").items():
+        if fit.value > MOST_UNEXPLAINED:
+            yield (
+                f"The dictionary {name} leaves {number(fit.value, MOST_UNEXPLAINED)} of the "
+                "variance unexplained, so its site, centring or scale is probably wrong."
+                + _better_setting(estimates, name, fit.value)
+            )
+    firing = estimates.scoped("firing_share", NO_METHOD, "node")
+    if dead := [part for part, share in firing.items() if not share.value]:
+        yield f"These features never fire on the task: {listed(dead)}."
+
+
+def _better_setting(estimates: Estimates, dictionary: str, unexplained: float) -> str:
+    prefix = f"{dictionary} with "
+    tried = estimates.scoped("unexplained_variance", NO_METHOD, "setting")
+    better = [
+        (fit.value, name.removeprefix(prefix))
+        for name, fit in tried.items()
+        if name.startswith(prefix) and fit.value < unexplained
+    ]
+    if not better:
+        return ""
+    least, setting = min(better)
+    return f" With `{setting}` it leaves {number(least)}."
+
+
+def effect_cautions(estimates: Estimates, method: str) -> Iterator[str]:
+    restored = estimates.get("restoration")
+    read = estimates.get("restoration_read")
+    if restored.is_above_zero and read.value < LEAST_READ * restored.value:
+        yield (
+            f"The direction restores {number(restored.value)} of the gap, but the part of it that "
+            f"the MLP's output reads restores only {number(read.value)}. The patch may wake a "
+            "path that the model does not use (the illusion of Makelov et al.)."
+        )
+    necessity = estimates.get("necessity", method).value
+    of_errors = estimates.get("error_necessity", method).value
+    if of_errors > necessity:
+        yield (
+            "The dictionaries' errors carry more than the circuit does: their necessity is "
+            f"{number(of_errors, necessity)}, against {number(necessity, of_errors)}."
+        )
+    push = estimates.get("random_push", method).value
+    if push < LEAST_PUSH:
+        yield (
+            f"The random circuits push the model only {number(push, LEAST_PUSH)} times as far as "
+            "this one, so they are an easy baseline."
+        )
