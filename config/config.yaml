@@ -5,11 +5,13 @@ claims:
     task: ioi
     circuit: ioi_wang2022
     controls: [sva]
+    random_prompts: 36  # each random circuit is scored on a quarter of the prompts
   ioi_name_movers:
     model: openai-community/gpt2
     task: ioi
     circuit: ioi_name_movers
     controls: [sva]
+    random_prompts: 36
 
   # A two-layer model that the workflow trains, so that all three axes of I4 are tested.
   toy_induction:
