@@ -28,7 +28,7 @@ PROMPTS = Prompts(
     ),
     "logit_diff",
 )
-FAST = ["nnsight"]
+FAST = ["incremental", "nnsight"]
 plain_hooks = cache(PlainHooks)
 
 

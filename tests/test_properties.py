@@ -15,11 +15,10 @@ import tiny
 from circuitaudit.circuits import graph
 from circuitaudit.circuits.complement import ALL
 from circuitaudit.circuits.parts import Circuit, Edge, Node
-from circuitaudit.engine import cache
 from circuitaudit.engine import intervention as plan
-from circuitaudit.engine.backend import Readout
+from circuitaudit.engine.backend import Activations, Readout
 from circuitaudit.engine.batch import Batch, batches
-from circuitaudit.engine.lanes import map_batches
+from circuitaudit.engine.intervention import CLEAN
 from circuitaudit.engine.means import Slots, compute_means
 from circuitaudit.engine.readers import CrossEntropy, DirectEffectChange, Score
 from circuitaudit.tasks.prompts import Prompt, Prompts
@@ -80,12 +79,14 @@ def test_two_lanes_change_no_value(backend_of, family):
         torch.set_num_threads(1)
 
 
-def test_batches_are_the_same_on_any_number_of_cores(backend_of):
-    rows, found = tiny.random_prompts(random.Random(0), count=30).rows, []
+def test_values_are_the_same_on_any_number_of_cores(backend_of):
+    rng = random.Random(0)
+    runner = tiny.runner(backend_of("gpt2"), tiny.random_prompts(rng, count=30), 4096)
+    knockout, found = plan.knockout(tiny.random_nodes(rng, runner.backend.shape), "zero"), []
     try:
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
-            found.append(map_batches(lambda batch: batch.prompts, backend_of("gpt2"), rows, 4096))
+            found.append(runner.measure([knockout])[0].tolist())
     finally:
         torch.set_num_threads(1)
     assert found[0] == found[1] == found[2]
@@ -144,15 +145,16 @@ def test_end_covers_every_position_that_predicts_an_answer_token():
 def test_means_are_grouped_by_template_length_side_and_offset():
     rows = (
         Prompt((1, 1), (1, 1), ((5, 5),), ((6, 6),), "a"),  # 3 + 3 tokens
-        Prompt((1, 1), (1, 1), ((5, 5),), ((6,),), "a"),  # 3 tokens
+        Prompt((1, 1), (2, 1), ((5, 5),), ((6,),), "a"),  # 3 tokens
         Prompt((1, 1), (1, 1), ((5,),), ((6,),), "b"),  # 2 tokens
     )
     values = torch.tensor([1.0, 2, 3, 1, 2, 7, 5, 6, 9, 30, 40])[:, None]
-    stored = {f"counterfactual.{kind}": values for kind in cache.KINDS}
+    stored = {"embeddings.0": values, "rows.counterfactual": torch.arange(11)}
 
     def taken(method):
-        means = compute_means(Prompts(rows), method, [(rows, stored)])["mean.mlps"]
-        return means[Slots(Prompts(rows), method).of(rows), 0].tolist()
+        means = compute_means(Prompts(rows), method, [(rows, stored)])["embeddings.0"]
+        slots = Slots(Prompts(rows), method)
+        return means[np.concatenate([each for row in rows for each in slots.of(row)]), 0].tolist()
 
     assert taken("mean") == [3, 4, 6, 3, 4, 7, 3, 4, 6, 30, 40]
     assert taken("mean_global") == [12, 16, 16, 12, 16, 16, 12, 16, 16, 12, 16]
@@ -171,22 +173,21 @@ def test_donors_are_other_rows_of_the_same_group(backend_of, rng):
 @every_family
 def test_direct_effects_account_for_the_whole_change_under_frozen_norms(backend_of, family):
     """With the last MLP pinned to its intact value, a last-layer head has only its direct path."""
-    backend, rows = backend_of(family), tiny.random_prompts(random.Random(3)).rows
-    batch, last = (
-        Batch([replace(r, answer=((1,),), foil=((2,),)) for r in rows]),
-        backend.shape.layers - 1,
-    )
-    clean = backend.record(batch.tokens("prompt"), batch.valid)
-    run = backend.start(batch.tokens("prompt"), batch.valid, clean)
-    knockout = plan.knockout(Circuit.of([Node(last, 1), Node(last)]), "zero", frozen_norms=True)
-    edit = batch.edit(knockout, replace(clean, heads=torch.zeros_like(clean.heads)), backend.shape)
-    with torch.inference_mode():
-        score, effects = (
-            reader(batch, "logit_diff", backend) for reader in (Score, DirectEffectChange)
-        )
-        change = score.read(run, edit) - score.read(run, None)
-        assert np.abs(change).max() > 0.01
-        assert_allclose(effects.read(run, edit)[:, last, 1], change, atol=1e-4)
+    rows = tiny.random_prompts(random.Random(3)).rows
+    prompts = Prompts(tuple(replace(row, answer=((1,),), foil=((2,),)) for row in rows))
+    runner = tiny.runner(backend_of(family), prompts)
+    last = runner.backend.shape.layers - 1
+    (prepared,) = runner.prepared()
+    knockout = plan.knockout(Circuit.of([Node(last, 1), Node(last)]), CLEAN, frozen_norms=True)
+    (edit,) = prepared.edits(knockout)
+    tables = {**edit.values.tables, ("heads", last): 0 * edit.values.tables["heads", last]}
+    values = Activations(tables, edit.values.rows)
+    edit = replace(edit, values=values, unchanged=np.zeros_like(edit.unchanged))
+    run, score = prepared.run(), prepared.reader(Score)
+    change = score.read(run, edit) - score.read(run, None)
+    assert np.abs(change).max() > 0.01
+    effects = prepared.reader(DirectEffectChange).read(run, edit)
+    assert_allclose(effects[:, last, 1], change, atol=1e-4)
 
 
 @every_family
@@ -212,18 +213,10 @@ def test_ablating_outgoing_edges_equals_ablating_the_nodes(backend_of, family, r
 @pytest.mark.parametrize("port", ["k", "v"])
 @pytest.mark.parametrize("name", ["incremental", "nnsight"])
 def test_a_key_or_value_edge_changes_only_its_own_query_head(backend_of, name, port):
-    backend, batch = backend_of("llama", name), Batch(tiny.random_prompts(random.Random(0)).rows)
-    clean, other = (
-        backend.record(batch.tokens(s), batch.valid) for s in ("prompt", "counterfactual")
-    )
+    runner = tiny.runner(backend_of("llama", name), tiny.random_prompts(random.Random(0)))
+    (prepared,) = runner.prepared()
     edge = plan.knockout(Circuit.of([Edge(Node(0), Node(1, 2), port)]), "resample")
-    run, readout = (
-        backend.start(batch.tokens("prompt"), batch.valid, clean),
-        Readout(np.array([2]), None, heads=True),
-    )
-    with torch.inference_mode():
-        change = (
-            run.read(batch.edit(edge, other, backend.shape), readout).heads
-            - run.read(None, readout).heads
-        )
+    (edit,) = prepared.edits(edge)
+    run, readout = prepared.run(), Readout(np.array([2]), None, heads=True)
+    change = run.read(edit, readout).heads - run.read(None, readout).heads
     assert (change[0, 1].view(4, -1).abs().amax(-1) > 1e-4).tolist() == [False, False, True, False]

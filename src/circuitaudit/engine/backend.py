@@ -1,10 +1,14 @@
-"""The interface that every backend implements. B sequences of T tokens, padded on the right."""
+"""The interface that every backend implements. B sequences of T tokens, padded on the right.
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+A token is named by its index in the flattened [B, T].
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,33 +16,66 @@ from circuitaudit.models.shape import Shape
 
 Mask = NDArray[np.bool_]
 Index = NDArray[np.int64]
-# A kind and a number. `heads`, `mlp` and `pattern` go by layer, and `scale` by norm, the final one
-# last. `embeddings`, `final_stream` and `final_normed` are numbered 0.
+# A kind and a number, which is the layer where the kind has one. `forward.py` shows where each is.
 Site = tuple[str, int]
 Tap = Callable[[Tensor], Tensor]
+Tables = Mapping[Site, Tensor]  # each [rows, the site's width]
+
+EMBEDDINGS: Site = ("embeddings", 0)
 
 
-@dataclass(frozen=True)
+def node_sites(shape: Shape) -> list[Site]:
+    """Those that every recording holds."""
+    layers = range(shape.layers)
+    return [EMBEDDINGS, *((kind, layer) for layer in layers for kind in ("heads", "mlp"))]
+
+
+def is_scale(site: Site) -> bool:
+    """Whether it holds what a norm divides by."""
+    return site[0].startswith("scale")
+
+
 class Activations:
-    """The value of every node. The leading dimensions are [B, T], or [tokens] on disk."""
+    """A vector for each token of a batch, at some sites. Tokens with equal vectors share a row."""
 
-    embeddings: Tensor  # [..., width]
-    heads: Tensor  # [..., layers, heads * head width], the input to the output projection
-    mlps: Tensor  # [..., layers, width]
+    def __init__(self, tables: Tables, rows: Index) -> None:
+        self.tables = tables
+        self.rows = rows  # [B, T]
+        self._sent: Tensor | None = None
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def take(self, site: Site, tokens: Tensor) -> Tensor:
+        """[tokens, the site's width]."""
+        table = self.tables[site]
+        return table.index_select(0, self._rows_beside(table).index_select(0, tokens))
 
     def at(self, site: Site) -> Tensor:
         """[B, T, the site's width]."""
-        kind, layer = site
-        if kind == "embeddings":
-            return self.embeddings
-        return {"heads": self.heads, "mlp": self.mlps}[kind][:, :, layer]
+        table = self.tables[site]
+        return table.index_select(0, self._rows_beside(table)).unflatten(0, self.rows.shape)
 
-    def __getitem__(self, index: Tensor) -> "Activations":
-        rows = (tensor.index_select(0, index.flatten()) for tensor in self.tensors().values())
-        return Activations(*(tensor.unflatten(0, index.shape) for tensor in rows))
+    def _rows_beside(self, table: Tensor) -> Tensor:
+        if self._sent is None:
+            self._sent = torch.from_numpy(self.rows.flatten()).to(table.device)
+        return self._sent
+
+
+class Rewrite(Protocol):
+    """Changes the vectors at one site, as a function of the live ones.
+
+    What it does to a token may depend on the token's position, on its position names and on its
+    replacement values, but not on its sequence: a start that sequences share is computed once.
+    """
+
+    @property
+    def tokens(self) -> Mask:
+        """[B, T]: where it writes."""
+
+    @property
+    def reads(self) -> Site | None:
+        """An earlier site of the same block whose vectors it needs too."""
+
+    def __call__(self, value: Tensor, read: Tensor | None, tokens: Tensor) -> Tensor:
+        """The new vectors of some of its tokens."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +85,9 @@ class Edit:
     values: Activations
     heads: Mask  # [layers, B, T, heads]
     mlps: Mask  # [layers, B, T]
+    unchanged: Mask  # [B, T]: the start of each sequence, where `values` are the intact ones
+    named: Sequence[Mask] = ()  # each [B, T]: the named positions that the edit tells apart
+    rewrites: Mapping[Site, Rewrite] = field(default_factory=dict)
     edges: Mask | None = None  # [source, target], as in circuits.graph; with no node edited
     frozen_norms: bool = False
 
@@ -75,6 +115,12 @@ class Run(Protocol):
     def read(self, edit: Edit | None, readout: Readout) -> Output: ...
 
 
+class Intact(Protocol):
+    """The unedited run of some sequences, from which the runs of their batches start."""
+
+    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> Run: ...
+
+
 @dataclass(frozen=True)
 class DirectPath:
     """The weights between a head's value and the logits."""
@@ -87,11 +133,15 @@ class DirectPath:
 
 class Backend(Protocol):
     shape: Shape
+    device: str
     takes_lanes: bool  # whether two threads may use it at once, and gain by it
+    shares_tokens: bool  # whether it computes once a start that sequences share
 
-    def record(self, tokens: Tensor, valid: Mask) -> Activations: ...
+    def record(self, tokens: Tensor, valid: Mask, sites: Sequence[Site] = ()) -> Activations:
+        """The intact values at `node_sites`, at `sites`, and wherever else `resume` needs them."""
 
-    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> Run: ...
+    def resume(self, tables: Tables, sequences: Sequence[Index]) -> Intact:
+        """`sequences` gives the row of `tables` that holds each token's recorded values."""
 
     def patterns(self, tokens: Tensor, valid: Mask) -> Tensor:
         """Attention, [layers, B, heads, T, T]."""

@@ -1,55 +1,143 @@
-"""Activations of many prompts, without padding, as the tensors of one safetensors file."""
+"""Activations of many prompts, as the tensors of one safetensors file.
 
-from collections.abc import Mapping, Sequence
+A token's state depends only on the text up to it. So each site's table has one row for each
+distinct start of a text, whichever prompts and counterfactuals share it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
-from circuitaudit.engine.backend import Activations, Backend
-from circuitaudit.engine.batch import Batch, batches
+from circuitaudit.engine.backend import Backend, Index, Site
+from circuitaudit.engine.batch import Batch, cut
 from circuitaudit.engine.intervention import Side
-from circuitaudit.engine.lanes import lane_budget
-from circuitaudit.tasks.prompts import Prompt
+from circuitaudit.engine.tables import LazyTables
+from circuitaudit.tasks.prompts import Prompt, alignment
 
-KINDS = ("embeddings", "heads", "mlps")
 Stored = Path | Mapping[str, Tensor]  # a file, or its tensors
+Places = list[Index]  # for each sequence of a prompt, each token's row in the tables
+ROWS = "rows."  # and a side: the places of all its tokens
 
 
 def record(
-    backend: Backend, prompts: Sequence[Prompt], sides: Sequence[Side], batch_tokens: int
+    backend: Backend,
+    prompts: Sequence[Prompt],
+    sides: Sequence[Side],
+    batch_tokens: int,
+    sites: Sequence[Site] = (),
 ) -> dict[str, Tensor]:
-    total = sum(row.size for row in prompts)
+    """The values of all heads and MLPs, and those at `sites`."""
+    starts = Starts()
     stored: dict[str, Tensor] = {}
-    for batch in batches(prompts, lane_budget(backend, batch_tokens)):
-        valid = torch.from_numpy(batch.valid)
-        span = slice(batch.first_token, batch.first_token + int(valid.sum()))
-        for side in sides:
-            for kind, tensor in backend.record(batch.tokens(side), batch.valid).tensors().items():
-                if (name := f"{side}.{kind}") not in stored:
-                    stored[name] = torch.empty(total, *tensor.shape[2:], dtype=tensor.dtype)
-                stored[name][span] = tensor.cpu()[valid]
+    batches: list[tuple[Batch, Index]] = []
+    for side in sides:
+        all_places: Places = []
+        novel: list[tuple[Prompt, Places]] = []  # the rows that add a token
+        for row in seen_from(side, prompts):
+            known = len(starts)
+            places = [starts.number(row.tokens + more) for more in row.continuations]
+            all_places += places
+            if len(starts) > known:
+                novel.append((row, places))
+        stored[ROWS + side] = torch.from_numpy(np.concatenate(all_places))
+        batches += _batches(novel, batch_tokens, backend.shares_tokens) if novel else []
+
+    written = 0
+    for batch, places_in_batch in batches:
+        recorded = backend.record(batch.tokens(), batch.valid, sites)
+        rows, tokens = np.unique(places_in_batch, return_index=True)
+        new = torch.from_numpy(tokens[rows >= written]).to(backend.device)
+        for site in recorded.tables:
+            values = recorded.take(site, new)
+            if name_of(site) not in stored:
+                stored[name_of(site)] = values.new_empty(len(starts), *values.shape[1:])
+            stored[name_of(site)][written : written + len(new)] = values
+        written += len(new)
     return stored
 
 
-def gather(stored: Stored, prefix: str, index: Tensor) -> Activations:
-    """Copies rows out. The file is mapped anew each time, so that it never stays in memory."""
-    names = [f"{prefix}.{kind}" for kind in KINDS]
-    if isinstance(stored, Path):
-        with safe_open(stored, "pt") as file:
-            return Activations(*(file.get_tensor(name) for name in names))[index]
-    return Activations(*(stored[name] for name in names))[index]
+def _batches(
+    novel: list[tuple[Prompt, Places]], budget: int, shares_tokens: bool
+) -> Iterator[tuple[Batch, Index]]:
+    for part in cut([row for row, _ in novel], budget, shares_tokens=shares_tokens):
+        batch = Batch([row for row, _ in novel[part]])
+        yield batch, batch.padded([sequence for _, places in novel[part] for sequence in places])
 
 
-def padded_index(batch: Batch, per_token: Sequence[int] | np.ndarray) -> Tensor:
-    """[B, T] from one index for each real token. Padding repeats the first."""
-    index = np.full(batch.valid.shape, per_token[0])
-    index[batch.valid] = per_token
-    return torch.from_numpy(index)
+class Starts:
+    """Numbers the distinct starts of texts, in the order that they first appear."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, int], int] = {}  # by the shorter start and one more token
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def number(self, tokens: Sequence[int]) -> Index:
+        """For each token, the number of the start that ends in it."""
+        numbers = [-1]
+        for token in tokens:
+            numbers.append(self._numbers.setdefault((numbers[-1], token), len(self._numbers)))
+        return np.array(numbers[1:], dtype=np.int64)
 
 
-def of_batch(stored: Stored, side: Side, batch: Batch) -> Activations:
-    tokens = batch.first_token + np.arange(batch.valid.sum())
-    return gather(stored, side, padded_index(batch, tokens))
+class Recording:
+    """Reads what `record` gave for these prompts. A table moves to the device when it is used."""
+
+    def __init__(self, stored: Stored, prompts: Sequence[Prompt], device: str | None) -> None:
+        self.prompts = prompts
+        self._tensors = tensors_of(stored)
+        self._places: dict[Side, list[Places]] = {}
+        tables = tables_of(self._tensors)
+        self.tables = LazyTables(tables, lambda site: tables[site].to(device))
+
+    def places(self, side: Side) -> list[Places]:
+        """By prompt."""
+        if side not in self._places:
+            rows = seen_from(side, self.prompts)
+            lengths = [len(row.tokens) + len(more) for row in rows for more in row.continuations]
+            flat = self._tensors[ROWS + side].numpy()
+            sequences = iter(np.split(flat, np.cumsum(lengths)[:-1]))
+            self._places[side] = [list(islice(sequences, len(row.continuations))) for row in rows]
+        return self._places[side]
+
+    def aligned(self, side: Side, run: Side) -> list[Places]:
+        """The places of one side's values, for each token of the run on either side."""
+        if side == run:
+            return self.places(side)
+        aligned = []
+        for row, places in zip(seen_from(run, self.prompts), self.places(side), strict=True):
+            aligned.append(
+                [
+                    sequence[alignment(row.tokens, row.counterfactual, len(more))]
+                    for sequence, more in zip(places, row.continuations, strict=True)
+                ]
+            )
+        return aligned
+
+
+def seen_from(side: Side, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+    return prompts if side == "prompt" else [row.mirrored for row in prompts]
+
+
+def name_of(site: Site) -> str:
+    return f"{site[0]}.{site[1]}"
+
+
+def tensors_of(stored: Stored) -> Mapping[str, Tensor]:
+    """A file is mapped, so only what is read takes memory."""
+    return load_file(stored) if isinstance(stored, Path) else stored
+
+
+def tables_of(tensors: Mapping[str, Tensor]) -> dict[Site, Tensor]:
+    tables = {}
+    for name, tensor in tensors.items():
+        if not name.startswith(ROWS):
+            kind, _, number = name.rpartition(".")
+            tables[kind, int(number)] = tensor
+    return tables

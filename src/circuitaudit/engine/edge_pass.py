@@ -4,96 +4,115 @@ With few edges ablated, a target reads the live stream plus (replacement - live)
 With most ablated, it reads the stream of replacements plus (live - replacement) over the others.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from circuitaudit.circuits.graph import existing_edges
-from circuitaudit.engine.backend import Edit, Mask
-from circuitaudit.engine.intact import Intact
+from circuitaudit.engine.attention import attend
+from circuitaudit.engine.backend import EMBEDDINGS, Mask, Site, Tap
+from circuitaudit.engine.forward import NO_TAPS, Attention, Forward
+from circuitaudit.engine.layers import repeat_heads
+from circuitaudit.engine.transformer import Block, Transformer
+
+LOGITS = -1  # the last target
 
 
-class EdgePass:
-    """After `run`, `stream` is what the final norm reads."""
+class EdgePass(Forward):
+    """Sources and targets are numbered as in circuits.graph."""
 
-    def __init__(self, intact: Intact, edit: Edit, keep_heads: bool) -> None:
-        assert edit.edges is not None
-        self.intact, self.model, self.edit = intact, intact.model, edit
-        self.dirty: Mask = intact.valid
-        self.heads = torch.empty_like(intact.heads) if keep_heads else None
-        kept = existing_edges(self.model.shape) & ~edit.edges
-        self._from_replacements = bool(kept.sum() < edit.edges.sum())
-        self._listed: Mask = kept if self._from_replacements else edit.edges
-        self._used = np.asarray(self._listed.any(1))
-        self.stream = intact.streams[0]
-        self._corrections = self.stream.new_empty(int(self._used.sum()), *self.stream.shape)
+    def __init__(
+        self,
+        model: Transformer,
+        ablated: Mask,
+        replacement: Callable[[Site], Tensor],
+        taps: Mapping[Site, Tap] = NO_TAPS,
+        attention: Attention = attend,
+        positions: Tensor | None = None,
+    ) -> None:
+        super().__init__(model, taps, attention, positions)
+        self._replacement = replacement
+        kept = existing_edges(model.shape) & ~ablated
+        self._from_replacements = bool(kept.sum() < ablated.sum())
+        self._listed: Mask = kept if self._from_replacements else ablated
+        self._is_used = np.asarray(self._listed.any(1))
+        self._corrections: dict[int, Tensor] = {}  # by source; a head's is before any post-norm
+        self._post_normed: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: before, and after
 
-    def run(self) -> None:
-        values, shape = self.edit.values, self.model.shape
-        self.stream = self._emit(0, self.stream, self._flat(values.embeddings))
-        for layer, block in enumerate(self.model.blocks):
-            source, target = 1 + layer * (shape.heads + 1), layer * (3 * shape.heads + 1)
-            heads = self._attention(layer, target)
-            if self.heads is not None:
-                self.heads[:, layer] = heads
-            before = self.stream
-            heads = self._emit_heads(layer, source, heads, self._flat(values.heads[:, :, layer]))
-            self.stream = before + block.attention_out(heads)
-            mlp = replacement = self._flat(values.mlps[:, :, layer])
-            if self._used[source + shape.heads] or not self._from_replacements:
-                (read,) = self._inputs(
-                    before if shape.parallel else self.stream, [target + 3 * shape.heads]
-                )
-                frozen = self.edit.frozen_norms
-                scale = block.mlp_norm.scale(self.intact.mlp_streams[layer]) if frozen else None
-                mlp = block.mlp(block.mlp_norm(read, scale))
-            self.stream = self.stream + self._emit(source + shape.heads, mlp, replacement)
-        (self.stream,) = self._inputs(self.stream, [-1])
+    def run(self, embeddings: Tensor) -> Tensor:
+        stream = super().run(self._emit(0, embeddings, EMBEDDINGS))
+        return self.input_of(LOGITS, stream)
 
-    def _attention(self, layer: int, target: int) -> Tensor:
-        model, intact, block = self.model, self.intact, self.model.blocks[layer]
-        heads, width = model.shape.heads, model.shape.head_width
-        norm = block.attention_norm
-        scale = norm.scale(intact.streams[layer]) if self.edit.frozen_norms else None
-        shared = model.project(block, norm(self.stream, scale), intact.positions)
-        # Each query head gets keys and values of its own, since an edge reaches only that head.
-        groups = model.architecture.key_value_heads
-        group = np.arange(heads) // (heads // groups)
-        projection = np.concatenate([np.arange(heads), heads + group, heads + groups + group])
-        qkv = shared if groups == heads else shared[:, projection]
-        ports = np.flatnonzero(self._listed[:, target : target + 3 * heads].any(0))
-        for port, read in zip(ports, self._inputs(self.stream, list(target + ports)), strict=True):
-            rows = slice(projection[port] * width, (projection[port] + 1) * width)
-            qkv[:, port] = block.qkv.part(outputs=rows)(norm(read, scale))
-            if port < 2 * heads:
-                model.rotate_(qkv[:, port : port + 1], intact.positions)
-        split = qkv.unflatten(0, intact.valid.shape).chunk(3, dim=-2)
-        return model.attend(block, *split).flatten(0, 1)
+    def qkv(self, block: Block, stream: Tensor) -> Tensor:
+        """Each query head gets keys and values of its own, since an edge reaches only that head."""
+        heads, width = self.model.shape.heads, self.model.shape.head_width
+        shared = super().qkv(block, stream)
+        memory = repeat_heads(shared[..., heads:, :], 2 * heads)
+        qkv = torch.cat([shared[..., :heads, :], memory], dim=-2)
+        heads_per_key = heads // self.model.architecture.key_value_heads
+        first = self._first_target(block)
+        for port in np.flatnonzero(self._listed[:, first : first + 3 * heads].any(0)).tolist():
+            projected = port if port < heads else heads + (port - heads) // heads_per_key
+            projection = block.qkv.part(outputs=slice(projected * width, (projected + 1) * width))
+            read = self.input_of(first + port, stream)
+            qkv[..., port, :] = projection(self.normed(block.attention_norm, read))
+        return qkv
 
-    def _emit(self, source: int, live: Tensor, replacement: Tensor) -> Tensor:
+    def attention_write(self, block: Block, heads: Tensor) -> Tensor:
+        shape, first = self.model.shape, self._first_source(block)
+        shared, other = self._roles(heads, ("heads", block.layer))
+        for head in np.flatnonzero(self._is_used[first : first + shape.heads]).tolist():
+            columns = slice(head * shape.head_width, (head + 1) * shape.head_width)
+            difference = other[..., columns] - shared[..., columns]
+            self._corrections[first + head] = block.attention_out.part(inputs=columns)(difference)
+        total = block.attention_out(shared)
+        written = self.normed(block.attention_post_norm, total)
+        if block.attention_post_norm:
+            self._post_normed[block.layer] = total, written
+        return written
+
+    def mlp(self, block: Block, stream: Tensor) -> Tensor:
+        heads, site = self.model.shape.heads, ("mlp", block.layer)
+        source = self._first_source(block) + heads
+        if self._from_replacements and not self._is_used[source]:
+            return self._replacement(site).float()
+        read = self.input_of(self._first_target(block) + 3 * heads, stream)
+        return self._emit(source, super().mlp(block, read), site)
+
+    def input_of(self, target: int, shared: Tensor) -> Tensor:
+        """What a target's norm reads. Each layer's heads go through their post-norm together."""
+        heads = self.model.shape.heads
+        read = shared.clone()
+        by_layer = defaultdict[int, list[Tensor]](list)
+        for source in np.flatnonzero(self._listed[:, target]).tolist():
+            layer, unit = divmod(source - 1, heads + 1)
+            if unit < heads and layer in self._post_normed:
+                by_layer[layer].append(self._corrections[source])
+            else:
+                read += self._corrections[source]
+        for layer, corrections in by_layer.items():
+            total, written = self._post_normed[layer]
+            norm = self.model.blocks[layer].attention_post_norm
+            read += self.normed(norm, sum(corrections, total)) - written
+        return read
+
+    def _emit(self, source: int, live: Tensor, site: Site) -> Tensor:
         """Keeps a source's correction, and returns what it adds to the shared stream."""
-        shared, other = (replacement, live) if self._from_replacements else (live, replacement)
-        if self._used[source]:
-            torch.sub(other, shared, out=self._corrections[self._used[:source].sum()])
+        shared, other = self._roles(live, site)
+        if self._is_used[source]:
+            self._corrections[source] = other - shared
         return shared
 
-    def _emit_heads(self, layer: int, source: int, live: Tensor, replacement: Tensor) -> Tensor:
-        shared, other = (replacement, live) if self._from_replacements else (live, replacement)
-        shape, out = self.model.shape, self.model.blocks[layer].attention_out
-        for head in np.flatnonzero(self._used[source : source + shape.heads]):
-            own = slice(head * shape.head_width, (head + 1) * shape.head_width)
-            correction = out.part(inputs=own)(other[:, own] - shared[:, own])
-            self._corrections[self._used[: source + head].sum()] = correction
-        return shared
+    def _roles(self, live: Tensor, site: Site) -> tuple[Tensor, Tensor]:
+        """The value that the shared stream takes, and the one that the listed edges carry."""
+        replacement = self._replacement(site).float()
+        return (replacement, live) if self._from_replacements else (live, replacement)
 
-    def _inputs(self, shared: Tensor, targets: list[int]) -> list[Tensor]:
-        inputs = []
-        for target in targets:
-            read = shared.clone()
-            for row in np.flatnonzero(self._listed[self._used, target]):
-                read += self._corrections[row]
-            inputs.append(read)
-        return inputs
+    def _first_source(self, block: Block) -> int:
+        return 1 + block.layer * (self.model.shape.heads + 1)
 
-    def _flat(self, values: Tensor) -> Tensor:
-        return values.flatten(0, 1).to(self.model.device, torch.float32)
+    def _first_target(self, block: Block) -> int:
+        return block.layer * (3 * self.model.shape.heads + 1)

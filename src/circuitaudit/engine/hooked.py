@@ -7,9 +7,18 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from circuitaudit.engine.backend import Activations, DirectPath, Edit, Mask, Site, Tap
+from circuitaudit.engine.backend import (
+    Activations,
+    DirectPath,
+    Edit,
+    Index,
+    Mask,
+    Site,
+    Tables,
+    Tap,
+)
 from circuitaudit.engine.sum_check import TOLERANCES, probe_tokens
-from circuitaudit.engine.taps import HookedRun, record
+from circuitaudit.engine.taps import HookedIntact, record
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 
@@ -20,6 +29,7 @@ class HookedBackend(ABC):
     dtype: torch.dtype
     norms: int  # how many `scale` sites it has; the final norm's is the last
     takes_lanes = False  # hooks belong to the one model
+    shares_tokens = False
 
     @abstractmethod
     def _forward(self, tokens: Tensor, taps: dict[Site, Tap], last: int) -> Tensor:
@@ -66,8 +76,8 @@ class HookedBackend(ABC):
     def record(self, tokens: Tensor, valid: Mask, sites: Sequence[Site] = ()) -> Activations:
         return record(self, tokens, valid, sites)
 
-    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> HookedRun:
-        return HookedRun(self, tokens)
+    def resume(self, tables: Tables, sequences: Sequence[Index]) -> HookedIntact:
+        return HookedIntact(self)
 
     def patterns(self, tokens: Tensor, valid: Mask) -> Tensor:
         _, seen = self.forward(tokens, {}, self.by_layer("pattern"))

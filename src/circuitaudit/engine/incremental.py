@@ -1,87 +1,78 @@
 """The incremental backend: the project's own forward pass, which starts from the intact run."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from circuitaudit.engine.backend import Activations, DirectPath, Edit, Mask, Output, Readout
-from circuitaudit.engine.edge_pass import EdgePass
-from circuitaudit.engine.intact import Intact
-from circuitaudit.engine.node_pass import NodePass
-from circuitaudit.engine.transformer import Transformer
+from circuitaudit.engine.attention import attend, pattern
+from circuitaudit.engine.backend import (
+    Activations,
+    DirectPath,
+    Index,
+    Mask,
+    Site,
+    Tables,
+    Tap,
+    node_sites,
+)
+from circuitaudit.engine.forward import Forward
+from circuitaudit.engine.incremental_run import IncrementalIntact
+from circuitaudit.engine.packing import Grid, PackedAttention
+from circuitaudit.engine.parcel import Parcel
+from circuitaudit.engine.transformer import Block, Transformer
 
-UNEMBED_ROWS = 128  # full logits are held for this many tokens at a time
+# Sites whose values go into a product or come out of one, and so need only the weights' dtype.
+NARROW_KINDS = ("heads", "mlp", "neurons")
 
 
 class IncrementalBackend:
+    shares_tokens = True
+
     def __init__(self, model: Transformer) -> None:
-        self.model, self.shape = model, model.shape
+        self.model, self.shape, self.device = model, model.shape, model.device
         self.takes_lanes = model.device == "cpu"
 
-    @torch.inference_mode()
-    def record(self, tokens: Tensor, valid: Mask) -> Activations:
-        return Intact(self.model, tokens, valid, None).activations()
+    @torch.no_grad()
+    def record(self, tokens: Tensor, valid: Mask, sites: Sequence[Site] = ()) -> Activations:
+        model, parcel = self.model, Parcel(self.device)
+        tables: dict[Site, Tensor] = {}
 
-    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> "IncrementalRun":
-        return IncrementalRun(Intact(self.model, tokens, valid, recorded))
+        def keep(site: Site, value: Tensor) -> Tensor:
+            tables[site] = value.to(model.dtype) if site[0] in NARROW_KINDS else value
+            return value
 
-    @torch.inference_mode()
+        scales = [norm.site for block in model.blocks for norm in block.norms]
+        kept = [*node_sites(self.shape), *scales, *sites]
+        taps: dict[Site, Tap] = {site: partial(keep, site) for site in kept}
+        grid = Grid(valid, tokens.numpy())
+        distinct = grid.distinct(valid)
+        attention = PackedAttention(grid, distinct, distinct, None, parcel)
+        ids = parcel.add(tokens.numpy().ravel()[distinct])
+        positions = parcel.add(distinct % grid.length)
+        Forward(model, taps, attention, positions()).run(model.embed(ids(), positions()))
+        return Activations(tables, np.where(valid, np.searchsorted(distinct, grid.original), 0))
+
+    @torch.no_grad()
+    def resume(self, tables: Tables, sequences: Sequence[Index]) -> IncrementalIntact:
+        return IncrementalIntact(self.model, tables, sequences)
+
+    @torch.no_grad()
     def patterns(self, tokens: Tensor, valid: Mask) -> Tensor:
-        intact, blocks = Intact(self.model, tokens, valid, None), self.model.blocks
-        return torch.stack(
-            [self.model.pattern(b, *intact.split(layer)[:2]) for layer, b in enumerate(blocks)]
-        )
+        patterns = []
 
-    def direct_path(self) -> DirectPath:
+        def watched(block: Block, queries: Tensor, memory: Tensor) -> Tensor:
+            patterns.append(pattern(block, queries, memory))
+            return attend(block, queries, memory)
+
+        Forward(self.model, attention=watched).run(self.model.embed(tokens))
+        return torch.stack(patterns)
+
+    def direct_path(self) -> DirectPath | None:
         model, norm = self.model, self.model.final_norm
+        if model.architecture.layout.attention_post_norm or model.architecture.logit_cap:
+            return None
         outs = [block.attention_out.weight for block in model.blocks]
         return DirectPath(outs, norm.gain, norm.centred, model.unembedding)
-
-
-class IncrementalRun:
-    def __init__(self, intact: Intact) -> None:
-        self.intact, self.model = intact, intact.model
-        self._normalisers: dict[Readout, Tensor] = {}  # the intact run's
-
-    def read(self, edit: Edit | None, readout: Readout) -> Output:
-        intact, norm = self.intact, self.model.final_norm
-        read = np.zeros_like(intact.valid)
-        read.flat[readout.tokens] = True
-        tokens = intact.index(read)
-        stream = intact.streams[-1][tokens]
-        scale = norm.scale(stream)
-        heads: Tensor | None = intact.heads
-        changed = tokens[:0]  # as indices into `tokens`
-        if edit is not None:
-            edited = (
-                NodePass(intact, edit, read, readout.heads)
-                if edit.edges is None
-                else EdgePass(intact, edit, readout.heads)
-            )
-            edited.run()
-            changed, heads = intact.index(edited.dirty[read]), edited.heads
-            stream[changed] = edited.stream[tokens[changed]]
-        normed = norm(stream, scale if edit is not None and edit.frozen_norms else None)
-        values = self._values(normed, changed, readout)
-        return Output(values, heads[tokens] if readout.heads and heads is not None else None, scale)
-
-    def _values(self, normed: Tensor, changed: Tensor, readout: Readout) -> Tensor:
-        model = self.model
-        if readout.picks is None:
-            return model.unembed(normed).log_softmax(-1)
-        rows, ids = (torch.from_numpy(axis).to(model.device) for axis in readout.picks)
-        logits = (normed[rows] * model.unembedding[ids]).sum(-1)
-        if not readout.normalised:
-            return logits
-        if len(changed) == len(normed):
-            return logits - self._normaliser(normed)[rows]
-        if readout not in self._normalisers:
-            unedited = model.final_norm(self.intact.streams[-1][readout.tokens])
-            self._normalisers[readout] = self._normaliser(unedited)
-        normaliser = self._normalisers[readout].clone()
-        normaliser[changed] = self._normaliser(normed[changed])
-        return logits - normaliser[rows]
-
-    def _normaliser(self, normed: Tensor) -> Tensor:
-        chunks = normed.split(UNEMBED_ROWS)
-        return torch.cat([self.model.unembed(chunk).logsumexp(-1) for chunk in chunks])

@@ -1,69 +1,60 @@
-"""The state of the unedited run, from which edited runs start."""
+"""Rebuilds the unedited run from the recorded node values, so the cache need hold little else."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from circuitaudit.engine.backend import Activations, Mask
-from circuitaudit.engine.transformer import Transformer
+from circuitaudit.engine.backend import EMBEDDINGS, Activations, Index, Site, Tables
+from circuitaudit.engine.forward import Forward
+from circuitaudit.engine.tables import LazyTables
+from circuitaudit.engine.transformer import Block, Transformer
 
 
-class Intact:
-    """Tokens are indexed in the flattened [B, T].
+def rebuild(
+    model: Transformer, recorded: Tables, sequences: Sequence[Index]
+) -> tuple[Index, Tables]:
+    """The rows of `recorded` that the sequences use, and for each of them the state of the run.
 
-    Given the recorded node values, this skips attention and the MLPs, and projects queries, keys
-    and values only for the layers that ask. So the cache need hold nothing but node values.
+    That is the `stream` before each layer and after the last, and each layer's `memory`.
     """
+    rows, first_use = np.unique(np.concatenate(sequences), return_index=True)
+    positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])[first_use]
+    sent = torch.from_numpy(positions).to(model.device)
+    streams = _Replay(model, Activations(recorded, rows[None])).streams()
 
-    def __init__(
-        self, model: Transformer, tokens: Tensor, valid: Mask, recorded: Activations | None
-    ) -> None:
-        self.model, self.valid = model, valid
-        self.sequences, self.length = valid.shape
-        self.positions = torch.arange(self.length, device=model.device).repeat(self.sequences)
-        self.streams = [model.embed(tokens).flatten(0, 1)]  # before each layer, and after the last
-        self.mlp_streams: list[Tensor] = []  # what each MLP's norm reads
-        self._qkv: dict[int, Tensor] = {}
-        self._scratch = self.streams[0].new_empty(0)
-        if recorded is None:
-            self.heads, self.mlps = self._empty(model.shape.heads * model.shape.head_width)
-        else:
-            self.heads, self.mlps = (
-                tensor.to(model.device).flatten(0, 1) for tensor in (recorded.heads, recorded.mlps)
-            )
-        for layer, block in enumerate(model.blocks):
-            before = self.streams[layer]
-            if recorded is None:
-                self.heads[:, layer] = model.attend(block, *self.split(layer)).flatten(0, 1)
-            middle = block.attention_out(self.heads[:, layer]).add_(before)
-            self.mlp_streams.append(before if model.shape.parallel else middle)
-            if recorded is None:
-                self.mlps[:, layer] = block.mlp(block.mlp_norm(self.mlp_streams[layer]))
-                self._qkv.clear()
-            self.streams.append(middle + self.mlps[:, layer])
+    def state(site: Site) -> Tensor:
+        kind, layer = site
+        if kind == "stream":
+            return streams[layer]
+        _, memory = Forward(model, positions=sent).project(model.blocks[layer], streams[layer])
+        return memory.contiguous()
 
-    def _empty(self, heads_width: int) -> list[Tensor]:
-        model, size = self.model, (self.valid.size, self.model.shape.layers)
-        widths = (heads_width, model.shape.width)
-        return [torch.empty(*size, w, dtype=model.dtype, device=model.device) for w in widths]
+    layers = model.shape.layers
+    sites = [("stream", layer) for layer in range(layers + 1)]
+    sites += [("memory", layer) for layer in range(layers)]
+    return rows, LazyTables(sites, state)
 
-    def activations(self) -> Activations:
-        tensors = (self.streams[0], self.heads, self.mlps)
-        return Activations(*(tensor.unflatten(0, self.valid.shape) for tensor in tensors))
 
-    def qkv(self, layer: int) -> Tensor:
-        if layer not in self._qkv:
-            block = self.model.blocks[layer]
-            normed = block.attention_norm(self.streams[layer])
-            self._qkv[layer] = self.model.project(block, normed, self.positions)
-        return self._qkv[layer]
+class _Replay(Forward):
+    """Skips attention and the MLPs, whose results were recorded."""
 
-    def scratch_qkv(self, layer: int) -> Tensor:
-        """A copy to write into, until the next call. A fresh one would cost page faults."""
-        return self._scratch.resize_as_(self.qkv(layer)).copy_(self.qkv(layer))
+    def __init__(self, model: Transformer, recorded: Activations) -> None:
+        super().__init__(model)
+        self._recorded = recorded
 
-    def split(self, layer: int) -> tuple[Tensor, ...]:
-        return self.model.split(self.qkv(layer).unflatten(0, self.valid.shape))
+    def streams(self) -> list[Tensor]:
+        streams = [self._value(EMBEDDINGS)]
+        for block in self.model.blocks:
+            streams.append(self.block(block, streams[-1]))
+        return streams
 
-    def index(self, mask: Mask) -> Tensor:
-        return torch.from_numpy(np.flatnonzero(mask)).to(self.model.device)
+    def heads(self, block: Block, stream: Tensor) -> Tensor:
+        return self._value(("heads", block.layer))
+
+    def mlp(self, block: Block, stream: Tensor) -> Tensor:
+        return self._value(("mlp", block.layer))
+
+    def _value(self, site: Site) -> Tensor:
+        return self._recorded.at(site)[0].float()

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from circuitaudit.engine.backend import Site
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
@@ -49,7 +51,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
-        if not self._onednn or not x.numel():
+        if not self._onednn or not x.numel() or x.requires_grad:  # oneDNN's has no gradient
             return ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias)).float()
         name, variant = FUSED.get(self.activation, (self.activation, ""))
         product = torch.ops.mkldnn._linear_pointwise
@@ -57,18 +59,46 @@ class Linear:
 
 
 class Norm:
-    def __init__(self, gain: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> None:
+    def __init__(
+        self, site: Site, gain: Tensor, bias: Tensor | None, epsilon: float, centred: bool
+    ) -> None:
+        self.site = site  # of its scale
         self.gain, self.bias, self.epsilon, self.centred = gain, bias, epsilon, centred
 
     def scale(self, x: Tensor) -> Tensor:
         return (self._centre(x).square().mean(-1, keepdim=True) + self.epsilon).sqrt()
 
+    def without_gain(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
+        return self._centre(x) / (self.scale(x) if scale is None else scale)
+
     def __call__(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         """Divides by `scale` if one is given."""
         if scale is None and self.centred:
             return F.layer_norm(x, self.gain.shape, self.gain, self.bias, self.epsilon)
-        normed = self._centre(x) / (self.scale(x) if scale is None else scale) * self.gain
+        normed = self.without_gain(x, scale) * self.gain
         return normed if self.bias is None else normed + self.bias
 
     def _centre(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centred else x
+
+
+class HeadNorm(Norm):
+    """An RMS norm of queries or keys, [..., heads, head width].
+
+    Its gain has one row if it norms each head apart, or else a row for each head.
+    """
+
+    def scale(self, x: Tensor) -> Tensor:
+        over = (-1,) if len(self.gain) == 1 else (-2, -1)
+        return (x.square().mean(over, keepdim=True) + self.epsilon).sqrt()
+
+    def __call__(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
+        # Under an edit of edges, the keys come with a copy for each query head.
+        heads = x.shape[-2]
+        scale = self.scale(x) if scale is None else scale
+        return x / repeat_heads(scale, heads) * repeat_heads(self.gain, heads)
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """[..., heads, width] from fewer heads, each of which serves several in a row."""
+    return x if x.shape[-2] == heads else x.repeat_interleave(heads // x.shape[-2], dim=-2)

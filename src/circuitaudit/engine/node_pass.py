@@ -1,91 +1,188 @@
-"""The forward pass under an edit of nodes. It computes only what both changes and is read."""
+"""The forward pass under an edit of nodes, over the tokens that `schedule` picks."""
 
-import numpy as np
-import torch
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
 from torch import Tensor
 
-from circuitaudit.engine.backend import Edit, Mask
-from circuitaudit.engine.intact import Intact
-from circuitaudit.engine.layers import Norm
+from circuitaudit.engine.backend import Activations, Edit, Index, Mask, Site, Tap
+from circuitaudit.engine.forward import Forward
+from circuitaudit.engine.packing import NO_TOKENS, Grid, PackedAttention, Selection
+from circuitaudit.engine.parcel import Parcel, Sent
+from circuitaudit.engine.schedule import BlockWork, StreamWork, schedule
+from circuitaudit.engine.taps import add_tap, replace_units
+from circuitaudit.engine.transformer import Block, Transformer
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an edited pass starts from."""
+
+    model: Transformer
+    recorded: Activations  # the intact run's node values and norm scales
+    state: Activations  # its streams and memories
+    edit: Edit
+    grid: Grid
+    parcel: Parcel
+    keeps_heads: bool
+
+    def frozen_norms(self, block: Block, tokens: Sent) -> dict[Site, Tap]:
+        """Taps that give the block's norms their intact scales, if the edit asks for that."""
+
+        def intact_scale(site: Site, live: Tensor) -> Tensor:
+            return self.recorded.take(site, tokens())
+
+        norms = block.norms if self.edit.frozen_norms else []
+        return {norm.site: partial(intact_scale, norm.site) for norm in norms}
 
 
 class NodePass:
-    """After `run`, `stream` is right at the `dirty` tokens; the others kept their intact state."""
+    """`run` gives the final stream of `tokens`. All others kept their intact state."""
 
-    def __init__(self, intact: Intact, edit: Edit, read: Mask, keep_heads: bool) -> None:
-        self.intact, self.model, self.edit = intact, intact.model, edit
-        self.stream = torch.empty_like(intact.streams[0])
-        self.dirty: Mask = np.zeros_like(read)
-        self.heads = intact.heads.clone() if keep_heads else None
-        self._attends = np.asarray(~edit.heads.all(-1))  # by layer and token: is any head live?
-        self._needed = [read]  # by layer, the tokens whose state after it is used
-        for attends in self._attends[:0:-1]:
-            self._needed.insert(0, self._needed[0] | _at_or_before(self._needed[0] & attends))
+    def __init__(self, setting: Setting, read: Mask) -> None:
+        self.tokens = NO_TOKENS
+        self.heads: dict[int, tuple[Index, Tensor]] = {}  # by layer, if kept: whose, and what
+        self._steps: list[Callable[[Tensor | None], Tensor]] = []
+        for work in schedule(setting.edit, setting.grid, read, setting.model.shape.parallel):
+            if isinstance(work, BlockWork) and len(work.tokens):
+                self._steps.append(_BlockStep(setting, work, self.tokens, self.heads).step)
+            elif len(work.tokens):
+                self._steps.append(_StreamStep(setting, work, self.tokens).step)
+            self.tokens = work.tokens
 
-    def run(self) -> None:
-        for layer, needed in enumerate(self._needed):
-            queries = np.logical_or.accumulate(self.dirty, axis=1) & self._attends[layer] & needed
-            edited = self.edit.heads[layer].any(-1) | self.edit.mlps[layer]
-            changed = (self.dirty | queries | edited) & needed
-            if changed.any():
-                self._layer(layer, changed, queries)
-            self.dirty = changed
-
-    def _layer(self, layer: int, changed: Mask, queries: Mask) -> None:
-        intact, edit, block = self.intact, self.edit, self.model.blocks[layer]
-        tokens = intact.index(changed)
-        heads = self._heads(layer, changed, queries)
-        if (replaced := edit.heads[layer][changed]).any():
-            token, head = np.nonzero(replaced)
-            sequence, position = (axis[token] for axis in np.nonzero(changed))
-            by_head = (self.model.shape.heads, -1)
-            values = edit.values.heads[:, :, layer].unflatten(-1, by_head)[sequence, position, head]
-            heads.unflatten(-1, by_head)[token, head] = values.to(heads)
-        if self.heads is not None:
-            self.heads[tokens, layer] = heads.to(self.heads)
-
-        fresh = intact.index(changed & ~self.dirty)
-        self.stream.index_copy_(0, fresh, intact.streams[layer].index_select(0, fresh))
-        before = self.stream.index_select(0, tokens)
-        after = block.attention_out(heads).add_(before)
-
-        parallel = self.model.shape.parallel
-        recomputed = (changed & self.dirty if parallel else changed) & ~edit.mlps[layer]
-        within = slice(None) if recomputed[changed].all() else intact.index(recomputed[changed])
-        read = (before if parallel else after)[within]
-        normed = self._norm(block.mlp_norm, read, intact.mlp_streams[layer], recomputed)
-        if isinstance(within, slice):
-            after += block.mlp(normed)
-        else:
-            mlp = intact.mlps[tokens, layer].float()
-            mlp[within] = block.mlp(normed)
-            sites = edit.mlps[layer] & changed
-            values = edit.values.mlps[:, :, layer][np.nonzero(sites)]
-            mlp[intact.index(sites[changed])] = values.to(mlp)
-            after += mlp
-        self.stream.index_copy_(0, tokens, after)
-
-    def _heads(self, layer: int, changed: Mask, queries: Mask) -> Tensor:
-        """The heads' values at the changed tokens, before the edit."""
-        intact, block = self.intact, self.model.blocks[layer]
-        if not queries.any():
-            return intact.heads[:, layer].index_select(0, intact.index(changed)).float()
-        sources = self.dirty & _at_or_before(queries)
-        tokens = intact.index(sources)
-        stream = self.stream.index_select(0, tokens)
-        normed = self._norm(block.attention_norm, stream, intact.streams[layer], sources)
-        projected = self.model.project(block, normed, intact.positions[tokens])
-        columns = np.flatnonzero(changed.any(0))
-        first, stop = columns[0], columns[-1] + 1
-        qkv = intact.scratch_qkv(layer).index_copy_(0, tokens, projected)
-        q, k, v = self.model.split(qkv.unflatten(0, changed.shape))
-        heads = self.model.attend(block, q[:, first:stop], k[:, :stop], v[:, :stop])
-        return heads.flatten(0, 1).index_select(0, intact.index(changed[:, first:stop]))
-
-    def _norm(self, norm: Norm, x: Tensor, intact_stream: Tensor, tokens: Mask) -> Tensor:
-        frozen = self.edit.frozen_norms
-        return norm(x, norm.scale(intact_stream[self.intact.index(tokens)]) if frozen else None)
+    def run(self) -> Tensor | None:
+        stream = None
+        for step in self._steps:
+            stream = step(stream)
+        return stream
 
 
-def _at_or_before(mask: Mask) -> Mask:
-    return np.logical_or.accumulate(mask[:, ::-1], axis=1)[:, ::-1]
+class _Rewriting:
+    """Applies the rewrite of one site to the rows of some tokens."""
+
+    def __init__(self, setting: Setting, site: Site, tokens: Index) -> None:
+        self._rewrite = setting.edit.rewrites[site]
+        written = tokens[self._rewrite.tokens.ravel()[tokens]]
+        self._written = Selection(written, tokens, setting.parcel)
+        self._is_idle = not len(written)
+        self._read: Tensor | None = None
+
+    def remember(self, read: Tensor) -> Tensor:
+        self._read = self._written.of(read)
+        return read
+
+    def apply(self, value: Tensor) -> Tensor:
+        read, self._read = self._read, None
+        if self._is_idle:
+            return value
+        rewritten = self._rewrite(self._written.of(value), read, self._written.tokens())
+        return value.index_copy(0, self._written.places(), rewritten.to(value.dtype))
+
+
+class _StreamStep:
+    def __init__(self, setting: Setting, work: StreamWork | BlockWork, held: Index) -> None:
+        self._state = setting.state
+        self._site = ("stream", work.layer)
+        self._inputs = Selection(work.tokens, held, setting.parcel)
+        self._rewriting = _Rewriting(setting, self._site, work.tokens)
+
+    def step(self, held: Tensor | None) -> Tensor:
+        return self._rewriting.apply(self._inputs.or_intact(held, self._state, self._site))
+
+
+class _BlockStep:
+    """One block. Its parts each run on their own tokens, and the others take intact values."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        work: BlockWork,
+        held: Index,
+        kept_heads: dict[int, tuple[Index, Tensor]],
+    ) -> None:
+        self._setting, self._work, self._kept_heads = setting, work, kept_heads
+        self._block = setting.model.blocks[work.layer]
+        edit, parcel = setting.edit, setting.parcel
+        self._inputs = Selection(work.tokens, held, parcel)
+        self._attention: PackedAttention | None = None
+        if len(work.queries):
+            self._projected = Selection(work.projected, held, parcel)
+            self._positions = parcel.add(work.projected % setting.grid.length)
+            self._attention = PackedAttention(
+                setting.grid, work.projected, work.queries, setting.state, parcel
+            )
+        self._heads = Selection(work.tokens, work.queries, parcel)
+        self._mlp_inputs = Selection(work.mlp_tokens, work.tokens, parcel)
+        self._mlps = Selection(work.tokens, work.mlp_tokens, parcel)
+
+        self._masks: dict[Site, Sent] = {}
+        for kind, masks in (("heads", edit.heads), ("mlp", edit.mlps[..., None])):
+            mask = masks[work.layer].reshape(-1, masks.shape[-1])[work.tokens]
+            if mask.any():
+                self._masks[kind, work.layer] = parcel.add(mask)
+        self._rewritings = {
+            site: _Rewriting(setting, site, work.tokens)
+            for site in edit.rewrites
+            if site[1] == work.layer and site[0] != "stream"
+        }
+
+    def step(self, held: Tensor | None) -> Tensor:
+        site = ("stream", self._work.layer)
+        stream = self._inputs.or_intact(held, self._setting.state, site)
+        taps = self._taps(self._inputs.tokens)
+        forward = _Spliced(self._setting.model, self._live_heads(held), self._live_mlp, taps)
+        return forward.block(self._block, stream)
+
+    def _live_heads(self, held: Tensor | None) -> Tensor:
+        setting, layer = self._setting, self._work.layer
+        computed = None
+        if self._attention:
+            stream = self._projected.or_intact(held, setting.state, ("stream", layer))
+            taps = setting.frozen_norms(self._block, self._projected.tokens)
+            forward = Forward(setting.model, taps, self._attention, self._positions())
+            computed = forward.heads(self._block, stream)
+        return self._heads.or_intact(computed, setting.recorded, ("heads", layer))
+
+    def _live_mlp(self, stream: Tensor) -> Tensor:
+        setting = self._setting
+        computed = None
+        if len(self._work.mlp_tokens):
+            forward = Forward(setting.model, self._taps(self._mlp_inputs.tokens))
+            computed = forward.mlp(self._block, self._mlp_inputs.of(stream))
+        return self._mlps.or_intact(computed, setting.recorded, ("mlp", self._work.layer))
+
+    def _taps(self, tokens: Sent) -> dict[Site, Tap]:
+        taps = self._setting.frozen_norms(self._block, tokens)
+        for site in self._masks:
+            add_tap(taps, site, partial(self._replaced, site))
+        for site, rewriting in self._rewritings.items():
+            add_tap(taps, site, rewriting.apply)
+        for site, rewriting in self._rewritings.items():
+            if reads := self._setting.edit.rewrites[site].reads:
+                add_tap(taps, reads, rewriting.remember)
+        if self._setting.keeps_heads:
+            add_tap(taps, ("heads", self._work.layer), self._keep_heads)
+        return taps
+
+    def _replaced(self, site: Site, live: Tensor) -> Tensor:
+        values = self._setting.edit.values.take(site, self._inputs.tokens())
+        return replace_units(self._masks[site]().bool(), values, live)
+
+    def _keep_heads(self, heads: Tensor) -> Tensor:
+        self._kept_heads[self._work.layer] = self._work.tokens, heads
+        return heads
+
+
+class _Spliced(Forward):
+    """A block whose heads' values are given, and whose MLP is run by another."""
+
+    def __init__(self, model: Transformer, heads: Tensor, mlp: Tap, taps: dict[Site, Tap]) -> None:
+        super().__init__(model, taps)
+        self._heads, self._mlp = heads, mlp
+
+    def heads(self, block: Block, stream: Tensor) -> Tensor:
+        return self._heads
+
+    def mlp(self, block: Block, stream: Tensor) -> Tensor:
+        return self._mlp(stream)

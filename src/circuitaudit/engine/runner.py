@@ -1,27 +1,37 @@
 """Runs a list of interventions on a backend, batch by batch."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache as memoise
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
-from circuitaudit.engine import cache
-from circuitaudit.engine.backend import Activations, Backend, Run
-from circuitaudit.engine.batch import Batch
+from circuitaudit.engine import cache, replacements
+from circuitaudit.engine.backend import Backend, Intact
+from circuitaudit.engine.batch import cut
 from circuitaudit.engine.intervention import CLEAN, Intervention, Side
-from circuitaudit.engine.lanes import map_batches
+from circuitaudit.engine.lanes import LANES, run_in_lanes
 from circuitaudit.engine.means import Slots
+from circuitaudit.engine.prepared import Prepared
 from circuitaudit.engine.readers import Reader, Score, Values
+from circuitaudit.engine.replacements import Source
 from circuitaudit.methods import family
 from circuitaudit.tasks.donors import Donors
 from circuitaudit.tasks.prompts import Prompt, Prompts, Tokens
 
+INTACT_BYTES = 2**29
+
 
 @dataclass
 class Runner:
+    """It keeps the intact run between calls, so only `means`, `seed` and `progress` may change.
+
+    Rows whose intact run would take more than `intact_bytes` are taken in spans that each fit.
+    """
+
     backend: Backend
     prompts: Prompts  # the whole task, over which means and donors range
     rows: Sequence[Prompt]  # those to run
@@ -30,81 +40,127 @@ class Runner:
     seed: int = 0
     batch_tokens: int = 1024
     progress: Callable[[float], None] = lambda share: None
+    intact_bytes: int = INTACT_BYTES
+
+    def __post_init__(self) -> None:
+        self._intact: dict[range, Intact] = {}  # of one span at most
+        self._donors: dict[int, Donors] = {}  # these two by seed, and for one at most
+        self._donated: dict[int, list[Source]] = {}
+
+    @cached_property
+    def recording(self) -> cache.Recording:
+        return cache.Recording(self.activations, self.rows, self.backend.device)
 
     def measure(
         self, interventions: Sequence[Intervention], reader: type[Reader] = Score
     ) -> list[Values]:
         """One array for each intervention."""
-        slots = {method: Slots(self.prompts, method) for method in self.means}
+        sources = memoise(self._sources)
+        alike = defaultdict[tuple[Side, frozenset[int] | None], list[int]](list)
+        for number, intervention in enumerate(interventions):
+            alike[intervention.on, intervention.rows].append(number)
+            sources(intervention.values, intervention.on)  # now, while all cores can work on it
+        total = sum(len(self.rows if run.rows is None else run.rows) for run in interventions)
+        results: list[dict[int, Values]] = [{} for _ in interventions]  # by a batch's first row
         done = 0
 
-        @torch.inference_mode()
-        def measure_batch(batch: Batch) -> list[Values]:
+        @torch.no_grad()
+        def measure_one(prepared: Prepared, number: int) -> None:
             nonlocal done
-            prepared, results = _Prepared(self, batch, slots), []
-            reading = reader(batch, self.prompts.metric, self.backend, prepared.run)
-            for intervention in interventions:
-                results.append(prepared.measure(intervention, reading))
-                done += len(batch.prompts)
-                self.progress(done / (len(interventions) * len(self.rows)))
-            return results
+            results[number][prepared.rows[0]] = prepared.measure(interventions[number], reader)
+            done += len(prepared.rows)
+            self.progress(done / total)
 
-        by_batch = map_batches(measure_batch, self.backend, self.rows, self.batch_tokens)
-        results = [np.concatenate(parts) for parts in zip(*by_batch, strict=True)]
-        for intervention, values in zip(interventions, results, strict=True):
-            if intervention.rows is not None:
-                values[sorted(set(range(len(self.rows))) - intervention.rows)] = np.nan
-        return results
+        def tasks(span: range) -> Iterator[Callable[[], None]]:
+            intact = memoise(partial(self._intact_of, span))
+            for side in {side for side, _ in alike}:
+                intact(side)  # likewise
+            for (side, rows), numbers in alike.items():
+                for batch in self._batches(span, side, rows):
+                    prepared = Prepared(self, batch, side, intact, sources)
+                    yield from (partial(measure_one, prepared, number) for number in numbers)
+
+        for span in self._spans:
+            run_in_lanes(tasks(span), self.backend)
+        return [
+            self._joined(parts, run.rows) for parts, run in zip(results, interventions, strict=True)
+        ]
+
+    def prepared(self, side: Side = "prompt") -> Iterator[Prepared]:
+        """All rows in order, in batches that a pass over all of [B, T] can take."""
+        sources = memoise(self._sources)
+        for span in self._spans:
+            intact = memoise(partial(self._intact_of, span))
+            for part in cut(cache.seen_from(side, self._rows_of(span)), self.batch_tokens):
+                yield Prepared(self, span[part], side, intact, sources)
 
     def donors(self, row: Prompt) -> list[Tokens]:
-        return self._donors.of(row)
+        if self.seed not in self._donors:
+            self._donors = {self.seed: Donors(self.prompts, self.seed)}
+        return self._donors[self.seed].of(row)
 
     @cached_property
-    def _donors(self) -> Donors:
-        return Donors(self.prompts, self.seed)
+    def _spans(self) -> list[range]:
+        shape, every = self.backend.shape, range(len(self.rows))
+        if not self.backend.shares_tokens:
+            return [every]  # a library keeps nothing of the intact run
+        token_bytes = 4 * shape.layers * (shape.width + 2 * shape.heads * shape.head_width)
+        tokens = max(self.intact_bytes // token_bytes, self.batch_tokens)
+        return [every[part] for part in cut(self.rows, tokens, shares_tokens=True)]
 
+    def _batches(self, span: range, side: Side, chosen: frozenset[int] | None) -> list[list[int]]:
+        rows = [row for row in span if chosen is None or row in chosen]
+        if not rows:
+            return []
+        # Rounding follows the batches, so they must not depend on the cores. Runs on a few rows
+        # come many at a time, and fill the lanes without being cut.
+        multiple = LANES if self.backend.takes_lanes and chosen is None else 1
+        prompts = cache.seen_from(side, self._rows_of(rows))
+        parts = cut(prompts, self.batch_tokens, multiple, self.backend.shares_tokens)
+        return [rows[part] for part in parts]
 
-class _Prepared:
-    """One batch's runs and replacement values, each made when it is first needed."""
+    def _rows_of(self, indices: Sequence[int]) -> list[Prompt]:
+        return [self.rows[index] for index in indices]
 
-    def __init__(self, runner: Runner, batch: Batch, slots: dict[str, Slots]) -> None:
-        self.runner, self.batch, self.slots = runner, batch, slots
-        self._runs: dict[Side, Run] = {}
-        self._values: dict[str, list[Activations]] = {}
-        self._recorded = memoise(lambda side: cache.of_batch(runner.activations, side, batch))
+    def _intact_of(self, span: range, side: Side) -> Intact:
+        def resumed() -> Intact:
+            places = self.recording.places(side)
+            sequences = [sequence for row in span for sequence in places[row]]
+            return self.backend.resume(self.recording.tables, sequences)
 
-    def run(self, side: Side) -> tuple[Batch, Run]:
-        backend, batch = self.runner.backend, self.batch
-        if side not in self._runs:
-            self._runs[side] = backend.start(batch.tokens(side), batch.valid, self._recorded(side))
-        return batch, self._runs[side]
+        if side == "counterfactual":
+            return resumed()  # few jobs run on it
+        if span not in self._intact:
+            self._intact.clear()
+            self._intact[span] = resumed()
+        return self._intact[span]
 
-    def measure(self, intervention: Intervention, reader: Reader) -> Values:
-        backend = self.runner.backend
-        batch, run = self.run(intervention.on)
-        if intervention.values not in self._values:
-            self._values[intervention.values] = self._replacements(intervention.values)
-        edits = [
-            batch.edit(intervention, values, backend.shape)
-            for values in self._values[intervention.values]
-        ]
-        return np.mean([reader.read(run, edit) for edit in edits], axis=0)
+    def _sources(self, method: str, run: Side) -> list[Source]:
+        if method == CLEAN:
+            return [replacements.recorded(self.recording, "prompt", run)]
+        if method == "zero":
+            return [replacements.zeros(self.recording, run)]
+        if run != "prompt":
+            raise ValueError(f"{method} has no values for a run on the counterfactual")
+        if method == "resample":
+            return [replacements.recorded(self.recording, "counterfactual", run)]
+        if family(method) == "mean":
+            slots = Slots(self.prompts, method)
+            return [replacements.means(self.means[method], slots, self.rows, self.backend.device)]
+        if method == "resample_shuffled":
+            if self.seed not in self._donated:
+                self._donated.clear()
+                self._donated[self.seed] = replacements.donated(
+                    self.backend, self.recording, self.donors, self.batch_tokens
+                )
+            return self._donated[self.seed]
+        raise ValueError(f"unknown ablation method {method}")
 
-    def _replacements(self, source: str) -> list[Activations]:
-        """Results are averaged over these."""
-        runner, batch = self.runner, self.batch
-        if source == CLEAN:
-            return [self._recorded("prompt")]
-        if source == "zero":
-            like = self._recorded("prompt").tensors().values()
-            return [Activations(*(t.new_zeros(t.shape[2:]).expand(t.shape) for t in like))]
-        if family(source) == "mean":
-            index = cache.padded_index(batch, self.slots[source].of(batch.prompts))
-            return [cache.gather(runner.means[source], "mean", index)]
-        if source == "resample":
-            return [self._recorded("counterfactual")]
-        if source == "resample_shuffled":
-            # Recorded here, since a donor is followed by this row's answer, not by its own.
-            turns = zip(*map(runner.donors, batch.prompts), strict=True)
-            return [runner.backend.record(batch.continued(turn), batch.valid) for turn in turns]
-        raise ValueError(f"unknown ablation method {source}")
+    def _joined(self, by_first_row: dict[int, Values], rows: frozenset[int] | None) -> Values:
+        parts = [by_first_row[row] for row in sorted(by_first_row)]
+        if rows is None:
+            return np.concatenate(parts)
+        values = np.concatenate(parts or [np.zeros(0)])
+        joined = np.full((len(self.rows), *values.shape[1:]), np.nan)
+        joined[sorted(rows)] = values
+        return joined

@@ -1,4 +1,4 @@
-"""An edit as functions on the named sites of a library's model."""
+"""An edit as functions on the named sites of a pass over all of [B, T]."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -8,19 +8,87 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circuitaudit.engine.backend import Activations, Edit, Mask, Output, Readout, Site, Tap
+from circuitaudit.engine.backend import (
+    Activations,
+    Edit,
+    Mask,
+    Output,
+    Readout,
+    Rewrite,
+    Site,
+    Tap,
+    node_sites,
+)
 
 if TYPE_CHECKING:
     from circuitaudit.engine.hooked import HookedBackend
 
 
+def edit_taps(edit: Edit) -> dict[Site, Tap]:
+    """All of an edit but its edges and frozen norms. Gradients flow through them."""
+    taps: dict[Site, Tap] = {}
+    for kind, masks in (("heads", edit.heads), ("mlp", edit.mlps[..., None])):
+        for layer in np.flatnonzero(masks.any((1, 2, 3))).tolist():
+            taps[kind, layer] = partial(_replaced, masks[layer], edit.values, (kind, layer))
+    rewritings = {site: _Rewriting(rewrite) for site, rewrite in edit.rewrites.items()}
+    for site, rewriting in rewritings.items():
+        add_tap(taps, site, rewriting.apply)
+    for site, rewriting in rewritings.items():
+        if reads := edit.rewrites[site].reads:
+            add_tap(taps, reads, rewriting.remember)
+    return taps
+
+
+def add_tap(taps: dict[Site, Tap], site: Site, tap: Tap) -> None:
+    """After the one that the site already has, if any."""
+    earlier = taps.get(site)
+    taps[site] = tap if earlier is None else lambda value: tap(earlier(value))
+
+
+def replace_units(mask: Tensor, replacement: Tensor, live: Tensor) -> Tensor:
+    """The vectors are cut into as many equal units as the mask's last dimension has."""
+    by_unit = (mask.shape[-1], -1)
+    replacement = replacement.to(live.dtype).unflatten(-1, by_unit)
+    return torch.where(mask[..., None], replacement, live.unflatten(-1, by_unit)).flatten(-2)
+
+
+def _replaced(mask: Mask, values: Activations, site: Site, live: Tensor) -> Tensor:
+    return replace_units(torch.from_numpy(mask).to(live.device), values.at(site), live)
+
+
+class _Rewriting:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite = rewrite
+        self._read: Tensor | None = None
+
+    def remember(self, read: Tensor) -> Tensor:
+        self._read = read
+        return read
+
+    def apply(self, value: Tensor) -> Tensor:
+        tokens = torch.from_numpy(np.flatnonzero(self._rewrite.tokens)).to(value.device)
+        read = None if self._read is None else self._read.flatten(0, 1)[tokens].float()
+        flat = value.flatten(0, 1)
+        rewritten = self._rewrite(flat[tokens].float(), read, tokens)
+        return flat.index_copy(0, tokens, rewritten.to(value.dtype)).view_as(value)
+
+
 def record(
     backend: "HookedBackend", tokens: Tensor, valid: Mask, sites: Sequence[Site]
 ) -> Activations:
-    heads, mlps = backend.by_layer("heads"), backend.by_layer("mlp")
-    _, seen = backend.forward(tokens, {}, [("embeddings", 0), *heads, *mlps])
-    stacked = (torch.stack([seen[site] for site in sites], 2) for sites in (heads, mlps))
-    return Activations(seen["embeddings", 0], *stacked)
+    _, seen = backend.forward(tokens, {}, [*node_sites(backend.shape), *sites])
+    tables = {site: value.flatten(0, 1) for site, value in seen.items()}
+    return Activations(tables, np.arange(valid.size).reshape(valid.shape))
+
+
+class HookedIntact:
+    """A library runs the whole model for every edit, so nothing is kept."""
+
+    def __init__(self, backend: "HookedBackend") -> None:
+        self._backend = backend
+
+    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> "HookedRun":
+        return HookedRun(self._backend, tokens)
 
 
 class HookedRun:
@@ -51,17 +119,11 @@ class HookedRun:
 
     def _taps(self, edit: Edit) -> dict[Site, Tap]:
         scales = self._scales if edit.frozen_norms else None
-        taps = {} if edit.edges is None else self.backend.edge_taps(edit, scales)
+        taps = edit_taps(edit) if edit.edges is None else self.backend.edge_taps(edit, scales)
         for norm, scale in enumerate(scales or []):
-            taps["scale", norm] = partial(_replace, np.ones(1, dtype=bool), scale)
-        for layer in np.flatnonzero(edit.heads.any((1, 2, 3))).tolist():
-            mask = edit.heads[layer].repeat(self.backend.shape.head_width, axis=-1)
-            taps["heads", layer] = partial(_replace, mask, edit.values.heads[:, :, layer])
-        for layer in np.flatnonzero(edit.mlps.any((1, 2))).tolist():
-            mask = edit.mlps[layer][..., None]
-            taps["mlp", layer] = partial(_replace, mask, edit.values.mlps[:, :, layer])
+            taps["scale", norm] = partial(_frozen, scale)
         return taps
 
 
-def _replace(mask: Mask, replacement: Tensor, value: Tensor) -> Tensor:
-    return torch.where(torch.from_numpy(mask).to(value.device), replacement.to(value), value)
+def _frozen(intact: Tensor, live: Tensor) -> Tensor:
+    return intact.to(live)

@@ -1,6 +1,5 @@
-"""The pieces of one decoder, for every family in `models.families`."""
+"""The weights of one decoder, for every family in `models.families`. `forward.py` runs them."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -8,9 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from circuitaudit.engine.layers import Linear, Norm
+from circuitaudit.engine.backend import Site
+from circuitaudit.engine.layers import HeadNorm, Linear, Norm
+from circuitaudit.engine.rotary import rotary_frequencies
 from circuitaudit.errors import AuditError
 from circuitaudit.models.architecture import Architecture
+
+VOCABULARY_CHUNK = 4096  # rows of a narrow unembedding that are held in float32 at a time
 
 
 class _Weights:
@@ -36,34 +39,63 @@ class _Weights:
     def bias(self, module: str, dtype: torch.dtype | None = None) -> Tensor | None:
         return self.take(f"{module}.bias", dtype) if f"{module}.bias" in self.left else None
 
-    def linear(self, module: str, activation: str = "none") -> Linear:
+    def linear(self, module: str) -> Linear:
         weight = self.take(f"{module}.weight")
         transposed = self.architecture.layout.transposed
-        return Linear(weight.T if transposed else weight, self.bias(module), activation)
+        return Linear(weight.T if transposed else weight, self.bias(module))
 
-    def norm(self, module: str) -> Norm:
-        gain, bias = self.take(f"{module}.weight", torch.float32), self.bias(module, torch.float32)
+    def norm(self, module: str, site: Site) -> Norm:
         centred = not self.architecture.layout.rms_norm
-        return Norm(gain, bias, self.architecture.norm_epsilon, centred)
+        bias = self.bias(module, torch.float32)
+        return Norm(site, self._gain(module), bias, self.architecture.norm_epsilon, centred)
+
+    def head_norm(self, module: str, site: Site) -> Norm:
+        gain = self._gain(module).view(-1, self.architecture.shape.head_width)
+        return HeadNorm(site, gain, None, self.architecture.norm_epsilon, centred=False)
+
+    def _gain(self, module: str) -> Tensor:
+        return self.take(f"{module}.weight", torch.float32) + self.architecture.layout.gain_offset
 
 
 class Block:
+    """A norm that the family lacks is None."""
+
     def __init__(self, weights: _Weights, layer: int) -> None:
         architecture = weights.architecture
-        layout, prefix = architecture.layout, f"{architecture.layout.blocks}.{layer}."
-        self.attention_scale = architecture.attention_scales[layer]
-        self.attention_norm = weights.norm(prefix + layout.attention_norm)
-        self.qkv = _fused([weights.linear(prefix + name) for name in layout.qkv], architecture)
-        self.attention_out = weights.linear(prefix + layout.attention_out)
-        self.mlp_norm = weights.norm(prefix + layout.mlp_norm)
-        first, *gated = layout.mlp_in
-        self._mlp_in = weights.linear(prefix + first, architecture.activation)
-        self._mlp_gated = weights.linear(prefix + gated[0]) if gated else None
-        self._mlp_out = weights.linear(prefix + layout.mlp_out)
+        layout = architecture.layout
+        prefix = f"{layout.blocks}.{layer}."
 
-    def mlp(self, normed: Tensor) -> Tensor:
-        hidden = self._mlp_in(normed)
-        return self._mlp_out(hidden.mul_(self._mlp_gated(normed)) if self._mlp_gated else hidden)
+        def norm(module: str | None, role: str) -> Norm | None:
+            return weights.norm(prefix + module, (f"scale_{role}", layer)) if module else None
+
+        self.layer = layer
+        self.attention_norm = norm(layout.attention_norm, "attention")
+        self.qkv = _fused([weights.linear(prefix + name) for name in layout.qkv], architecture)
+        self.query_norm = self.key_norm = None
+        if layout.qk_norms:
+            self.query_norm = weights.head_norm(prefix + layout.qk_norms[0], ("scale_query", layer))
+            self.key_norm = weights.head_norm(prefix + layout.qk_norms[1], ("scale_key", layer))
+        frequencies, factor = rotary_frequencies(architecture.ropes[layer], architecture.shape)
+        self.frequencies = frequencies.to(weights.device)
+        self.rotary_factor = factor
+        self.attention_scale = architecture.attention_scales[layer]
+        self.attention_cap = architecture.attention_cap
+        self.window = architecture.windows[layer]
+        self.attention_out = weights.linear(prefix + layout.attention_out)
+        self.attention_post_norm = norm(layout.attention_post_norm, "attention_post")
+
+        self.mlp_norm = norm(layout.mlp_norm, "mlp")
+        first, *gated = (weights.linear(prefix + name) for name in layout.mlp_in)
+        if layout.fused_gate:
+            first, *gated = (Linear(half, None) for half in first.weight.chunk(2))
+        self.mlp_in = Linear(first.weight, first.bias, architecture.activation)
+        self.mlp_gated = gated[0] if gated else None
+        self.mlp_out = weights.linear(prefix + layout.mlp_out)
+        self.mlp_post_norm = norm(layout.mlp_post_norm, "mlp_post")
+
+    @property
+    def norms(self) -> list[Norm]:
+        return [part for part in vars(self).values() if isinstance(part, Norm)]
 
 
 def _fused(parts: list[Linear], architecture: Architecture) -> Linear:
@@ -96,76 +128,44 @@ class Transformer:
         learned = layout.position_embedding
         self._position_embedding = weights.take(f"{learned}.weight") if learned else None
         self.blocks = [Block(weights, layer) for layer in range(self.shape.layers)]
-        self.final_norm = weights.norm(layout.final_norm)
-        own = "embed_out.weight" if "embed_out.weight" in weights.left else "lm_head.weight"
-        tied = architecture.tied and own not in weights.left
-        self.unembedding = self._embedding if tied else weights.take(own)
+        self.final_norm = weights.norm(layout.final_norm, ("scale_final", 0))
+        head = "embed_out.weight" if "embed_out.weight" in weights.left else "lm_head.weight"
+        tied = architecture.tied and head not in weights.left
+        self.unembedding = self._embedding if tied else weights.take(head)
         if weights.left:
             raise AuditError(
                 f"the incremental backend has no use for the weight {min(weights.left)}. Set "
                 "`engine: {backend: transformer_lens}`."
             )
-        self._frequencies = _frequencies(architecture).to(device)
+        # Rounded to the weights' dtype, as in transformers.
+        scale = self.shape.width**0.5 if layout.scaled_embedding else 1.0
+        self._embedding_scale = torch.tensor(scale, dtype=dtype).item()
 
-    @cached_property
-    def unembed(self) -> Linear:
-        return Linear(self.unembedding.float(), None)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        embedded = self._embedding[tokens.to(self.device)].float()
+    def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Without `positions`, the tokens' last dimension runs along a sequence."""
+        embedded = self._embedding[tokens.to(self.device)].float() * self._embedding_scale
         if self._position_embedding is None:
             return embedded
-        return embedded + self._position_embedding[: tokens.shape[1]]
+        if positions is None:
+            return embedded + self._position_embedding[: tokens.shape[-1]]
+        return embedded + self._position_embedding[positions]
 
-    def project(self, block: Block, normed: Tensor, positions: Tensor) -> Tensor:
-        """[tokens, query heads + key heads + value heads, head width]."""
-        qkv = block.qkv(normed).unflatten(-1, (-1, self.shape.head_width))
-        self.rotate_(qkv[:, : self.shape.heads + self.architecture.key_value_heads], positions)
-        return qkv
+    def logits(self, normed: Tensor) -> Tensor:
+        """Always in float32: GPT-2's lie near 100, where bfloat16 has steps of 0.5."""
+        if self.dtype == torch.float32:
+            return soft_cap(self._unembed(normed), self.architecture.logit_cap)
+        chunks = self.unembedding.split(VOCABULARY_CHUNK)
+        logits = torch.cat([F.linear(normed, chunk.float()) for chunk in chunks], -1)
+        return soft_cap(logits, self.architecture.logit_cap)
 
-    def rotate_(self, heads: Tensor, positions: Tensor) -> None:
-        """Applies rotary position embedding to [tokens, heads, head width], in place."""
-        if half := len(self._frequencies):
-            angles = positions[:, None, None] * self._frequencies
-            cos, sin = angles.cos(), angles.sin()
-            low, high = heads[..., :half], heads[..., half : 2 * half]
-            heads[..., : 2 * half] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    def picked_logits(self, normed: Tensor, ids: Tensor) -> Tensor:
+        """One logit for each row of `normed`."""
+        return soft_cap((normed * self.unembedding[ids]).sum(-1), self.architecture.logit_cap)
 
-    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values from [..., all their heads, head width]."""
-        shared = self.architecture.key_value_heads
-        return tuple(qkv.split([self.shape.heads, shared, shared], dim=-2))
-
-    def attend(self, block: Block, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """All [B, T, heads, head width]. The queries are those of the keys' last positions."""
-        attended = F.scaled_dot_product_attention(
-            queries.transpose(1, 2),
-            keys.transpose(1, 2),
-            values.transpose(1, 2),
-            attn_mask=self._causal(queries.shape[1], keys.shape[1]),
-            scale=block.attention_scale,
-            enable_gqa=keys.shape[2] != queries.shape[2],
-        )
-        return attended.transpose(1, 2).flatten(2)
-
-    def pattern(self, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
-        keys = keys.repeat_interleave(queries.shape[2] // keys.shape[2], dim=2)
-        scores = torch.einsum("bqhd,bkhd->bhqk", queries, keys) * block.attention_scale
-        return scores.masked_fill(~self._causal(*scores.shape[-2:]), -math.inf).softmax(-1)
-
-    def _causal(self, queries: int, keys: int) -> Tensor:
-        return torch.ones(queries, keys, dtype=torch.bool, device=self.device).tril(keys - queries)
+    @cached_property
+    def _unembed(self) -> Linear:
+        return Linear(self.unembedding, None)
 
 
-def _frequencies(architecture: Architecture) -> Tensor:
-    if (rope := architecture.rope) is None:
-        return torch.zeros(0)
-    rotated = int(architecture.shape.head_width * rope["partial_rotary_factor"])
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)
-    if "factor" not in rope:
-        return frequencies
-    # Llama 3 slows the waves that are long beside its original context, and blends in between.
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return frequencies * (kept + (1 - kept) / rope["factor"])
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)

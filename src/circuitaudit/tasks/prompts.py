@@ -1,6 +1,6 @@
 """A task in one tokenizer's tokens: what the engine and the analysis see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,12 @@ from circuitaudit.digest import digest
 
 Tokens = tuple[int, ...]
 Choice = tuple[Tokens, ...]  # the members of an answer or a foil, each of any length
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """How many tokens they both begin with."""
+    most = min(len(first), len(second))
+    return next((at for at in range(most) if first[at] != second[at]), most)
 
 
 def alignment(run: Tokens, other: Tokens, continuation: int = 0) -> list[int]:
@@ -21,8 +27,7 @@ def alignment(run: Tokens, other: Tokens, continuation: int = 0) -> list[int]:
     positions = range(len(run) + continuation)
     if not shift:
         return list(positions)
-    most = min(len(run), len(other)) - 1
-    shared = next((at for at in range(most) if run[at] != other[at]), most)
+    shared = shared_length(run[:-1], other[:-1])
     return [at if at < shared else max(shared, at + shift) for at in positions]
 
 
@@ -72,7 +77,12 @@ class Prompt:
         """How many predictions cross-entropy counts in the answer. A set is one."""
         return len(self.answer[0]) if len(self.answer) == 1 else min(len(self.answer), 1)
 
-    @property
+    @cached_property
+    def shared_start(self) -> int:
+        """How many first tokens it shares with its counterfactual, short of either's last."""
+        return shared_length(self.tokens[:-1], self.counterfactual[:-1])
+
+    @cached_property
     def mirrored(self) -> "Prompt":
         """The row as the counterfactual's run sees it: the texts swapped, the positions moved."""
         moved = alignment(self.tokens, self.counterfactual)
@@ -94,6 +104,18 @@ class Prompt:
             sorted(self.positions.items()),
             self.text,
         )
+
+
+def unshared_sizes(rows: Sequence[Prompt]) -> list[int]:
+    """Each row's size, less the start that it shares on both sides with a neighbour."""
+    if len(rows) == 1:
+        return [rows[0].size]
+    sizes = []
+    for row, neighbour in zip(rows, [rows[1], *rows[:-1]], strict=True):
+        on_prompt = shared_length(row.tokens[:-1], neighbour.tokens)
+        on_counterfactual = shared_length(row.counterfactual[:on_prompt], neighbour.counterfactual)
+        sizes.append(row.size - on_counterfactual * len(row.continuations))
+    return sizes
 
 
 def _continuations(choice: Choice) -> list[Tokens]:
@@ -130,11 +152,14 @@ class Prompts:
         return digest(self.metric, [row.content for row in self.rows])
 
     def shards(self, tokens: int) -> list[tuple[int, int, int]]:
-        """The start, stop and token count of runs of rows, each with about `tokens` at most."""
+        """The start, stop and token count of runs of rows, each with about `tokens` at most.
+
+        A start that rows share counts once in each run, since it is stored and computed once.
+        """
         shards, start, size = [], 0, 0
-        for index, row in enumerate(self.rows):
-            if size and size + row.size > tokens:
+        for index, unshared in enumerate(unshared_sizes(self.rows)):
+            if size and size + unshared > tokens:
                 shards.append((start, index, size))
                 start, size = index, 0
-            size += row.size
+            size += unshared if size else self.rows[index].size
         return [*shards, (start, len(self.rows), size)]

@@ -1,0 +1,186 @@
+"""Runs an edit from the intact state, and reads the logits of the tokens that it changed."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from circuitaudit.engine.backend import (
+    EMBEDDINGS,
+    Activations,
+    Edit,
+    Index,
+    Mask,
+    Output,
+    Readout,
+    Site,
+    Tables,
+    Tap,
+)
+from circuitaudit.engine.edge_pass import EdgePass
+from circuitaudit.engine.intact import rebuild
+from circuitaudit.engine.node_pass import NodePass, Setting
+from circuitaudit.engine.packing import NO_TOKENS, Grid, PackedAttention, Selection, at_or_before
+from circuitaudit.engine.parcel import Parcel
+from circuitaudit.engine.transformer import Transformer
+
+UNEMBED_ROWS = 128  # full logits are held for this many tokens at a time
+
+
+class IncrementalIntact:
+    def __init__(self, model: Transformer, recorded: Tables, sequences: Sequence[Index]) -> None:
+        self.model = model
+        self._recorded_rows, self._state = rebuild(model, recorded, sequences)
+        self._normalisers: dict[bytes, Tensor] = {}
+
+    def start(self, tokens: Tensor, valid: Mask, recorded: Activations) -> "IncrementalRun":
+        rows = np.where(valid, np.searchsorted(self._recorded_rows, recorded.rows), 0)
+        return IncrementalRun(self, valid, recorded, Activations(self._state, rows))
+
+    def normalisers(self, rows: Index) -> Tensor:
+        """The intact run's, at some rows of its state.
+
+        They are kept by the whole list, so that rounding never depends on what ran before.
+        """
+        key = rows.tobytes()
+        if key not in self._normalisers:
+            final = Activations(self._state, rows[None]).at(("stream", self.model.shape.layers))
+            self._normalisers[key] = _normalisers(self.model, self.model.final_norm(final[0]))
+        return self._normalisers[key]
+
+
+class IncrementalRun:
+    def __init__(
+        self, intact: IncrementalIntact, valid: Mask, recorded: Activations, state: Activations
+    ) -> None:
+        self.model = intact.model
+        self._intact, self._valid, self._recorded, self._state = intact, valid, recorded, state
+
+    def read(self, edit: Edit | None, readout: Readout) -> Output:
+        model, norm, parcel = self.model, self.model.final_norm, Parcel(self.model.device)
+        traits = [edit.values.rows, edit.unchanged, *edit.named] if edit else []
+        grid = Grid(self._valid, self._state.rows, *traits)
+        edited = self._edited_pass(edit, grid, readout, parcel)
+        # All that follows has a row for each distinct token that is read.
+        tokens, row_of = np.unique(grid.original.ravel()[readout.tokens], return_inverse=True)
+        read = Selection(tokens, edited.tokens if edited else NO_TOKENS, parcel)
+        rows = parcel.add(row_of)
+        picks = _Picks(readout, row_of, parcel) if readout.picks else None
+        normalisers = None
+        if picks and readout.normalised:
+            normalisers = _Normalisers(self._state.rows.ravel()[tokens], read.is_held, parcel)
+
+        final = ("stream", model.shape.layers)
+        stream = read.or_intact(edited.run() if edited else None, self._state, final)
+        scale = norm.scale(self._state.take(final, read.tokens()))
+        normed = norm(stream, scale if edit and edit.frozen_norms else None)
+        if picks is None:
+            logits = model.logits(normed[rows()])
+            values = logits.log_softmax(-1) if readout.normalised else logits
+        else:
+            values = picks.logits(model, normed)
+            if normalisers:
+                values = values - normalisers.of(self._intact, normed)[picks.rows()]
+        heads = self._heads(edited, tokens, parcel)[rows()] if readout.heads else None
+        return Output(values, heads, scale[rows()])
+
+    def _edited_pass(
+        self, edit: Edit | None, grid: Grid, readout: Readout, parcel: Parcel
+    ) -> "NodePass | _PackedEdges | None":
+        if edit is None:
+            return None
+        read = np.zeros_like(self._valid)
+        read.flat[readout.tokens] = True
+        setting = Setting(
+            self.model, self._recorded, self._state, edit, grid, parcel, readout.heads
+        )
+        if edit.edges is None:
+            return NodePass(setting, read)
+        tokens = grid.distinct(at_or_before(read) & ~edit.unchanged)
+        return _PackedEdges(setting, edit.edges, tokens) if len(tokens) else None
+
+    def _heads(
+        self, edited: "NodePass | _PackedEdges | None", tokens: Index, parcel: Parcel
+    ) -> Tensor:
+        kept = edited.heads if edited else {}
+        by_layer = [kept.get(layer, (NO_TOKENS, None)) for layer in range(self.model.shape.layers)]
+        selections = [Selection(tokens, held, parcel) for held, _ in by_layer]
+        heads = [
+            selections[layer].or_intact(values, self._recorded, ("heads", layer))
+            for layer, (_, values) in enumerate(by_layer)
+        ]
+        return torch.stack(heads, dim=1)
+
+
+class _PackedEdges:
+    """An edit of edges over some tokens. It answers as `NodePass` does."""
+
+    def __init__(self, setting: Setting, ablated: Mask, tokens: Index) -> None:
+        self.tokens = tokens
+        self.heads: dict[int, tuple[Index, Tensor]] = {}
+        self._setting, self._ablated = setting, ablated
+        grid, parcel = setting.grid, setting.parcel
+        self._sent = parcel.add(tokens)
+        self._attention = PackedAttention(grid, tokens, tokens, setting.state, parcel)
+
+    def run(self) -> Tensor:
+        setting, tokens = self._setting, self._sent()
+        taps: dict[Site, Tap] = {}
+        for block in setting.model.blocks:
+            taps |= setting.frozen_norms(block, self._sent)
+            if setting.keeps_heads:
+                taps["heads", block.layer] = partial(self._keep_heads, block.layer)
+        replacement = partial(setting.edit.values.take, tokens=tokens)
+        positions = tokens % setting.grid.length
+        edges = EdgePass(
+            setting.model, self._ablated, replacement, taps, self._attention, positions
+        )
+        return edges.run(setting.recorded.take(EMBEDDINGS, tokens))
+
+    def _keep_heads(self, layer: int, heads: Tensor) -> Tensor:
+        self.heads[layer] = self.tokens, heads
+        return heads
+
+
+class _Picks:
+    """The distinct pairs of a token and a vocabulary id that a readout asks for."""
+
+    def __init__(self, readout: Readout, row_of: Index, parcel: Parcel) -> None:
+        assert readout.picks is not None
+        rows, ids = row_of[readout.picks[0]], readout.picks[1]
+        self.rows = parcel.add(rows)
+        stride = int(ids.max()) + 1
+        pairs, pair_of = np.unique(rows * stride + ids, return_inverse=True)
+        self._pair_rows, self._pair_ids = map(parcel.add, np.divmod(pairs, stride))
+        self._pair_of = parcel.add(pair_of)
+
+    def logits(self, model: Transformer, normed: Tensor) -> Tensor:
+        return model.picked_logits(normed[self._pair_rows()], self._pair_ids())[self._pair_of()]
+
+
+class _Normalisers:
+    """Unembeds only the tokens that changed. The others have the intact run's normalisers."""
+
+    def __init__(self, state_rows: Index, is_changed: Mask, parcel: Parcel) -> None:
+        self._is_changed = is_changed
+        self._changed = parcel.add(np.flatnonzero(is_changed))
+        self._state_rows, row_of = np.unique(state_rows, return_inverse=True)
+        self._row_of = parcel.add(row_of)
+
+    def of(self, intact: IncrementalIntact, normed: Tensor) -> Tensor:
+        if self._is_changed.all():
+            return _normalisers(intact.model, normed)
+        normalisers = intact.normalisers(self._state_rows)[self._row_of()]
+        changed = self._changed()
+        return normalisers.index_copy_(0, changed, _normalisers(intact.model, normed[changed]))
+
+
+def _normalisers(model: Transformer, normed: Tensor) -> Tensor:
+    """The log of the softmax's denominator, for each row."""
+    normalisers = normed.new_empty(len(normed))
+    for first in range(0, len(normed), UNEMBED_ROWS):
+        rows = slice(first, first + UNEMBED_ROWS)
+        normalisers[rows] = model.logits(normed[rows]).logsumexp(-1)
+    return normalisers

@@ -1,0 +1,39 @@
+"""Turns an intervention into masks over one batch. Nothing else looks into a circuit's parts."""
+
+import numpy as np
+
+from circuitaudit.circuits import graph
+from circuitaudit.engine.backend import Activations, Edit, Mask
+from circuitaudit.engine.batch import Batch
+from circuitaudit.engine.intervention import Intervention
+from circuitaudit.models.shape import Shape
+
+
+def edit_of(
+    intervention: Intervention, batch: Batch, values: Activations, unchanged: Mask, shape: Shape
+) -> Edit:
+    heads = np.zeros((shape.layers, *batch.valid.shape, shape.heads), dtype=bool)
+    mlps = np.zeros((shape.layers, *batch.valid.shape), dtype=bool)
+    circuit, edges = intervention.circuit, None
+    if circuit.is_edges:
+        listed = graph.edge_matrix(circuit.edges, shape)
+        others = graph.existing_edges(shape) & bool(intervention.complement)
+        edges = np.where(listed, intervention.edits_circuit, others)
+    elif intervention.complement:
+        heads[intervention.complement.head_layers(shape)] = batch.valid[..., None]
+        mlps[intervention.complement.mlp_layers(shape)] = batch.valid
+    for nodes, edited in ((circuit.nodes, intervention.edits_circuit), (intervention.also, True)):
+        for node in nodes:
+            assert node.is_module
+            tokens = mlps[node.layer] if node.is_mlp else heads[node.layer, :, :, node.unit]
+            tokens[batch.at(node.positions)] = edited
+    names = {name for node in (*circuit.nodes, *intervention.also) for name in node.positions}
+    return Edit(
+        values,
+        heads,
+        mlps,
+        unchanged,
+        named=[batch.at([name]) for name in names],
+        edges=edges,
+        frozen_norms=intervention.frozen_norms,
+    )
