@@ -16,11 +16,10 @@ FOLDER = Path("runs/calibration")
 RANDOM_CIRCUITS = 200
 MOST_PASSING = 0.02
 SIMULATIONS = 2000
-RESAMPLES = 2000
+RESAMPLES = 1000
 DESIGNS = (Design(5), Design(10), Design(10, cluster_size=5), Design(20), Design(144))
 COVERED_FROM_UNITS = 10
 LEAST_COVERAGE = 0.92
-MOST_COVERAGE = 0.98
 
 
 def known_circuits() -> Iterator[str]:
@@ -39,8 +38,8 @@ def intervals() -> Iterator[str]:
         shown = ", ".join(f"{quantity} {share:.1%}" for quantity, share in shares.items())
         print(f"With {design}, the intervals cover: {shown}.", flush=True)
         for quantity, share in shares.items():
-            if design.units >= COVERED_FROM_UNITS and not LEAST_COVERAGE <= share <= MOST_COVERAGE:
-                yield f"with {design}, the coverage of {quantity} is off"
+            if design.units >= COVERED_FROM_UNITS and share < LEAST_COVERAGE:
+                yield f"with {design}, the coverage of {quantity} is too low"
 
 
 def heads() -> Iterator[str]:

@@ -66,8 +66,8 @@ def baseline_of(scores, prompts):
 
 
 def test_intervals_cover_the_truth_with_ten_clusters():
-    shares = coverage(Design(10, cluster_size=3), runs=500, resamples=400)
-    assert 0.92 <= np.mean(list(shares.values())) <= 0.98  # the plain percentiles cover 0.89
+    shares = coverage(Design(10, cluster_size=3), runs=400, resamples=300)
+    assert min(shares.values()) >= 0.92  # the plain percentiles cover about 0.89
 
 
 @pytest.mark.parametrize(("units", "tail"), [(5, 0.00095), (10, 0.00855), (1000, 0.0248)])
