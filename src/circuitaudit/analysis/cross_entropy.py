@@ -10,6 +10,7 @@ from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.quantities import ratio
 from circuitaudit.analysis.scope import Scope
 from circuitaudit.methods import family
+from circuitaudit.storage.repeated_text import REPEATED_TEXT
 
 ZERO_OVER_MEAN_FACTOR = 2.0
 ZERO_OVER_MEAN_NATS = 0.1
@@ -25,7 +26,7 @@ def with_text(tokens: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
     rows = prompts.index.get_indexer(pd.Index(tokens["prompt_id"]))
     pieces = prompts["pieces"].to_numpy()[rows]
     return tokens.assign(
-        prompt=prompts["prompt"].array.take(rows),
+        prompt=prompts["prompt"].astype(REPEATED_TEXT).array.take(rows),
         token=[texts[place] for texts, place in zip(pieces, tokens["position"], strict=True)],
         first_token=[texts[0] for texts in pieces],
         ce_delta=tokens["ce_ablated"] - tokens["ce_full"],

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from circuitaudit.errors import AuditError
-from circuitaudit.storage import store
+from circuitaudit.storage import repeated_text, store
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"circuitaudit.format_version"
 PROVENANCE_KEY = b"circuitaudit.provenance"
+REPEATED_KEY = b"circuitaudit.repeated_text"
 
 
 def write_table(path: Path, frame: pd.DataFrame, key: str, provenance: Mapping[str, Any]) -> None:
@@ -24,13 +25,23 @@ def write_table(path: Path, frame: pd.DataFrame, key: str, provenance: Mapping[s
 
 def save_table(path: Path, frame: pd.DataFrame, provenance: Mapping[str, Any]) -> None:
     """Straight to the path, for a caller that seals the file itself."""
-    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+    repeated = repeated_text.repeated_columns(frame)
+    blanked = frame.assign(**dict.fromkeys(repeated, ""))
+    table = pa.Table.from_pandas(blanked, preserve_index=False, nthreads=1)
+    for name in repeated:
+        place = table.column_names.index(name)
+        table = table.set_column(place, name, repeated_text.encoded(frame[name]))
     ours = {
         VERSION_KEY: str(FORMAT_VERSION),
         PROVENANCE_KEY: json.dumps(provenance, sort_keys=True),
+        REPEATED_KEY: json.dumps(repeated),
     }
-    table = table.replace_schema_metadata(table.schema.metadata | ours)
-    pq.write_table(table, path, compression="zstd", write_page_checksum=True)
+    # Without Arrow's own schema in the file, other programs read repeated text as plain strings.
+    with pq.ParquetWriter(
+        path, table.schema, compression="zstd", write_page_checksum=True, store_schema=False
+    ) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(table.schema.metadata | ours)
 
 
 def read_cached(paths: str | Iterable[str]) -> pd.DataFrame:
@@ -42,8 +53,11 @@ def read_cached(paths: str | Iterable[str]) -> pd.DataFrame:
 def read_table(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
     """A table and its provenance."""
     try:
-        table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
-        version = int(table.schema.metadata[VERSION_KEY])
+        metadata = pq.read_metadata(path).metadata
+        version = int(metadata[VERSION_KEY])
+        repeated = json.loads(metadata.get(REPEATED_KEY, "[]"))
+        file = pq.ParquetFile(path, page_checksum_verification=True, read_dictionary=repeated)
+        table = file.read(use_threads=False)
     except (OSError, ValueError, KeyError, TypeError):
         raise AuditError(
             f"{path} is missing, damaged or not a circuitaudit table. Run the study again to "
@@ -54,4 +68,7 @@ def read_table(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
             f"{path} has format version {version}, and this circuitaudit reads up to version "
             f"{FORMAT_VERSION}. Upgrade circuitaudit."
         )
-    return table.to_pandas(use_threads=False), json.loads(table.schema.metadata[PROVENANCE_KEY])
+    frame = table.drop_columns(repeated).to_pandas(use_threads=False)
+    for name in repeated:
+        frame.insert(table.column_names.index(name), name, repeated_text.decoded(table[name]))
+    return frame, json.loads(metadata[PROVENANCE_KEY])

@@ -45,7 +45,11 @@ def frame(table: str, rows: "Iterable[Any] | pd.DataFrame" = ()) -> "pd.DataFram
     """Tuples, mappings or a frame, with the table's columns and types even when there are none."""
     import pandas as pd  # planning needs only the names above
 
-    types = columns(table)
+    from circuitaudit.storage.repeated_text import REPEATED_TEXT
+
+    types: dict[str, Any] = columns(table)
+    if "token" in types:
+        types["prompt"] = REPEATED_TEXT
     if isinstance(rows, pd.DataFrame):
         return rows[list(types)].astype(types)
     return pd.DataFrame(list(rows), columns=list(types)).astype(types)
