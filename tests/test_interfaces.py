@@ -1,6 +1,8 @@
 """The command line, the Python API, the artifact, and the examples in the docs."""
 
+import errno
 import json
+import os
 import re
 import shlex
 import shutil
@@ -212,6 +214,20 @@ def test_show_after_the_cross_entropy_stage_alone_prints_its_table(here, capsys)
     assert "scorecard.md" in printed.err
     assert main(["show", "--json"]) == 0
     assert {row["claim"] for row in json.loads(capsys.readouterr().out)} == {"later"}
+
+
+def test_show_writes_nothing_in_a_read_only_folder(here, monkeypatch, capsys):
+    """Permissions do not bind root, so the refusal is staged."""
+
+    def refuse(path, *arguments, **options):
+        raise OSError(errno.EROFS, "Read-only file system", str(path))
+
+    for table in here.glob("results/*.parquet"):
+        os.utime(table, (0, 0))  # as a copy would leave them
+    monkeypatch.setattr(Path, "write_text", refuse)
+    assert main(["show"]) == 0
+    printed = capsys.readouterr()
+    assert "I2 sufficiency" in printed.out and not printed.err
 
 
 def test_a_folder_that_has_moved_is_packed(here, tmp_path):

@@ -10,22 +10,21 @@ from math import inf, nan
 
 import pandas as pd
 import pytest
-import yaml
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 
 from circuitaudit.analysis.estimates import Estimate
-from circuitaudit.circuits.parts import Node
 from circuitaudit.report import charts, html, terminal
 from circuitaudit.report.details import p_value
-from circuitaudit.report.drawing import Box, Dot, Label, Line
 from circuitaudit.report.html import report_html, scorecard_html
 from circuitaudit.report.markdown import scorecard_markdown
+from circuitaudit.report.methods_text import cited, methods_paragraph
 from circuitaudit.report.paper import write_paper
+from circuitaudit.report.parts import map_cell
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.tex_text import macro_stem, slugs
 from circuitaudit.report.untested import gaps
 from circuitaudit.storage.tables import SUMMARY, Tables
-from circuitaudit.study.study import Study
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
 MB = 1_000_000
@@ -127,19 +126,18 @@ def paper(published, tmp_path_factory):
 
 
 def test_report_is_small_and_the_same_each_time(published, report):
-    assert len(report.encode()) < 5 * MB
+    assert len(report.encode()) < MB
     assert report_html(Tables.read(published)) == report
-    assert not re.search(r"https?:|<script src|@import|url\(", report)
+    assert not re.search(r'(?<!<a href=")https?:|<script src|@import|url\((?!#)', report)
 
 
-def test_cautions_go_with_every_summary(tables, report):
-    for source, copies in ((report, 2), (scorecard_html(tables), 1)):
-        blocks = re.findall(r'<p class="summary">.*?</p>\s*(?:<ul class="c.*?</ul>)?', source, re.S)
-        rows = tables["scorecard"].drop_duplicates("claim").to_dict("records") * copies
-        assert any(row["cautions"] for row in rows)
-        for block, row in zip(blocks, rows, strict=True):
-            lines = [row["summary"], *(f"Caution: {c}" for c in row["cautions"].splitlines())]
-            assert "".join(Page(block).text.split()) == re.sub(r"[\s`]", "", "".join(lines))
+def test_every_summary_and_caution_is_on_the_first_screen(tables, report):
+    assert tables["scorecard"]["cautions"].any()
+    for source in (report.partition('<section class="claim"')[0], scorecard_html(tables)):
+        text = "".join(Page(source).text.split())
+        for row in tables["scorecard"].to_dict("records"):
+            for line in [row["summary"], *row["cautions"].splitlines()]:
+                assert re.sub(r"[\s`]", "", line) in text
         assert Page(source).text.count(SCOPE_OF_AUDIT) == 1
 
 
@@ -203,74 +201,47 @@ def test_size_curve_says_how_parts_were_ranked(tables, report):
     assert "top nodes, ranked by signed score" in Page(report_html(signed)).text
 
 
-def test_marks_lie_where_the_axis_says():
-    row = charts.Row("mean", Estimate(0.6, 0.4, 0.8), Estimate(0.0), draws=[0.2, nan])
-    marks = charts.intervals("", [row], 1.0, "random").marks
-    at = {mark.text: pytest.approx(mark.x, abs=0.06) for mark in marks if isinstance(mark, Label)}
-    band = next(mark for mark in marks if isinstance(mark, Box))
-    dots = [m for m in marks if isinstance(m, Dot) and m.y > band.y and m.colour != charts.PAPER]
-    lines = [m for m in marks if isinstance(m, Line) and m.points[0][1] >= band.y]
-    assert [(dot.x, dot.hollow) for dot in dots] == [(at["0"], True), (at["0.6"], False)]
-    assert [[x for x, _ in line.points] for line in lines if line.colour != charts.RULE] == [
-        [at["0.2"]] * 2,
-        [at["1"]] * 2,
-        [at["0.4"], at["0.8"]],
-    ]
+def drawn(panel):
+    axes = Figure().add_subplot()
+    panel.draw(axes)
+    return axes
+
+
+def test_marks_lie_at_their_values():
+    row = charts.Row("mean", Estimate(0.6, 0.4, inf), Estimate(0.0), draws=[0.2, nan])
+    axes = drawn(charts.Intervals("", [row], 0.7, "random"))
+    assert [list(line.get_xdata()) for line in axes.lines] == [[0.2], [0.6], [0.0]]
+    _, interval, _, threshold = (lines.get_segments()[0] for lines in axes.collections)
+    assert list(interval[:, 0]) == [0.4, axes.get_xlim()[1]]
+    assert list(threshold[:, 0]) == [0.7, 0.7]
 
 
 def test_map_puts_a_value_at_its_layer_and_head():
-    marks = charts.head_map("", {Node(4, 1): 0.37, Node(3): -0.21}, layers=5, heads=2).marks
-    labels = [mark for mark in marks if isinstance(mark, Label)]
-    values = {label.text: label for label in labels}
-    columns = {label.text: label.x for label in labels if label.y == values["MLP"].y}
-    assert (values["0.37"].x, values["0.37"].y) == (columns["1"], values["4"].y)
-    assert (values["-0.21"].x, values["-0.21"].y) == (columns["MLP"], values["3"].y)
+    values = {map_cell("a4.h1@end", 2): 0.37, map_cell("m3", 2): -0.21}
+    axes = drawn(charts.HeadMap("", values, layers=5, heads=2))
+    assert {text.get_text(): text.get_position() for text in axes.texts} == {
+        "0.37": (1, 4),
+        "-0.21": (2, 3),
+    }
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["0", "1", "MLP"]
 
 
 def test_map_too_fine_for_numbers_shows_sign_by_shape():
-    marks = charts.head_map("", {Node(0, 0): 1.0, Node(1, 1): -0.25}, layers=32, heads=32).marks
-    positive, negative = (mark for mark in marks if isinstance(mark, Dot))
-    assert (positive.hollow, negative.hollow) == (False, True)
-    assert negative.radius == pytest.approx(positive.radius / 2)
-
-
-def merged(study, lines):
-    if not (isinstance(study, dict) and isinstance(lines, dict)):
-        return lines
-    return study | {key: merged(study.get(key), value) for key, value in lines.items()}
-
-
-def test_lines_for_what_is_untested_make_a_valid_study(tables):
-    untested = edited(
-        tables,
-        scorecard=tables["scorecard"].assign(verdict="untested"),
-        claims=tables["claims"].assign(draws=0),
-        contexts=tables["contexts"].assign(counted=False),
-    )
-    untested.study["claims"]["one_stage"]["random_circuits"] = 0
-    found = gaps(ClaimResults(untested, "one_stage"), untested.study)
-    assert {gap.title[:2] for gap in found} >= {"I1", "I2", "I3", "I4", "I5"}
-    for gap in found:
-        lines = yaml.safe_load(re.sub(r"\w+_STEP", "100", gap.lines))
-        if "circuit" in lines.get("claims", {}).get("one_stage", {}):
-            lines["claims"]["one_stage"]["circuit"]["parts"] = None
-        study = Study.model_validate(merged(untested.study, lines))
-        assert study != Study.model_validate(untested.study), gap.title
+    axes = drawn(charts.HeadMap("", {(0, 0): 1.0, (1, 2): -0.25}, layers=32, heads=32))
+    positive, negative = axes.collections
+    assert (len(positive.get_facecolor()), len(negative.get_facecolor())) == (1, 0)
+    assert negative.get_offsets().tolist() == [[2, 1]]
+    assert negative.get_sizes() == pytest.approx(positive.get_sizes() / 4)
 
 
 def test_only_what_is_untested_is_listed(tables):
-    titles = {
-        name: [gap.title for gap in gaps(ClaimResults(tables, name), tables.study)]
-        for name in tables.claims
-    }
-    assert titles["true_circuit"] == ["Faithfulness against size"]
-    assert titles["one_stage"] == [
+    assert not gaps(ClaimResults(tables, "true_circuit"))
+    assert list(gaps(ClaimResults(tables, "one_stage"))) == [
         "I3 specificity",
         "I4 across seeds",
         "I4 across checkpoints",
         "I5 confound control",
         "Further evidence",
-        "Faithfulness against size",
         "Cross-entropy on other text",
     ]
 
@@ -332,14 +303,13 @@ def test_hostile_text_stays_text_in_html(tables):
         assert f"{place} {HOSTILE}" in page.text
     assert {"</script><!--", r"\x1b[2J\u202e"} <= set(page.by_tag["bdi"])
     assert any(label.startswith("</script>") for label in page.by_tag["text"])
-    names = {name for gap in page.by_tag["pre"] for name in yaml.safe_load(gap).get("claims", [])}
-    assert names == {f"claim {HOSTILE}", "../日本", "[*]"}
 
 
 def test_hostile_text_stays_text_in_markdown(tables):
     render = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
     page = Page(render(scorecard_markdown(hostile(tables))))
-    assert not {"img", "script", "a", "em", "code", "s"} & set(page.tags)
+    assert not {"img", "script", "a", "em", "s"} & set(page.tags)
+    assert page.tags.count("code") == page.tags.count("pre")  # the lines to paste
     for place in ("claim", "model", "caution", "failed", "why"):
         assert f"{place} {HOSTILE}" in page.text
     assert any(cell.startswith(f"template:{HOSTILE}") for cell in page.by_tag["td"])
@@ -347,7 +317,7 @@ def test_hostile_text_stays_text_in_markdown(tables):
 
 def test_hostile_text_stays_text_in_the_terminal(tables, capsys):
     tables = hostile(tables)
-    terminal.print_scorecard(edited(tables, claims=tables["claims"].assign(notes="\x1b[2J")))
+    terminal.print_scorecard(edited(tables, claims=tables["claims"].assign(notes="\x1b[2J")), True)
     printed = capsys.readouterr().out
     assert "\x1b" not in printed
     for place in ("claim", "model", "caution", "failed", "why"):
@@ -413,3 +383,14 @@ def test_methods_paragraph_has_the_settings_that_were_used(tables, tmp_path):
         assert fact in methods
     assert "under mean ablation, and I5 is untested" in methods
     assert "resample ablation" not in methods
+
+
+def test_methods_paragraph_cites_what_ran_and_nothing_else(tables, paper, report):
+    keys = set(re.findall(r"@article\{(\w+),", (paper / "references.bib").read_text()))
+    used = re.findall(r" \\auditcite\{(.*?)\}", (paper / "methods.tex").read_text())
+    assert keys == set(",".join(used).split(","))
+    assert {"wang2022", "shi2024", "mueller2025", "miller2024", "hesterberg2015"} <= keys
+    assert "(Mueller et al., 2025)." in report and "arXiv:2504.13151" in report
+    alone = with_claims(tables, {"only": "one_stage"})
+    paragraph = methods_paragraph(alone, ClaimResults.each(alone))
+    assert [reference.key for reference in cited(paragraph)] == ["hesterberg2015", "wang2022"]

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from playwright.sync_api import sync_playwright
 
+from circuitaudit.report.cells import outcome_in
 from circuitaudit.report.html import report_html
 from circuitaudit.report.paper import write_paper
 from circuitaudit.storage.tables import Tables
@@ -73,9 +74,11 @@ def rows(table):
 
 
 def test_scorecard_equals_the_parquet(tables, opened):
-    cells = opened(tables).locator(".scorecard td[data-label]")
+    cells = opened(tables).locator(".criteria > div")
     scorecard = tables["scorecard"]
-    assert cells.locator(".verdict").all_inner_texts() == scorecard["verdict"].tolist()
+    assert cells.locator(".verdict").all_inner_texts() == list(
+        map(outcome_in, scorecard.to_dict("records"))
+    )
     values = cells.locator(".value").all_inner_texts()
     for shown, (_, row) in zip(values, scorecard.iterrows(), strict=True):
         expected = row[VALUE].dropna().tolist()
@@ -146,7 +149,7 @@ def test_without_scripts_every_method_is_shown(tables, opened):
 
 def test_hostile_text_runs_nothing_and_fits_a_narrow_screen(tables, opened):
     page = opened(hostile(tables), viewport={"width": 380, "height": 800})
-    assert page.locator(".scorecard a").first.text_content() == f"claim {HOSTILE}"
+    assert page.locator("#overview a").first.text_content() == f"claim {HOSTILE}"
     assert page.locator("img").count() == 0
     assert page.locator(".view:visible").count() == len(tables.claims)
     assert page.evaluate("document.documentElement.scrollWidth") == 380

@@ -1,107 +1,115 @@
-"""A claim's scorecard as plain text."""
+"""A claim's verdicts and tables in full, as plain text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimates
-from circuitaudit.report.cells import Grid, estimate_in, shown, text
+from circuitaudit.report.cells import Grid, estimate_in, outcome_in, shown, text
 from circuitaudit.report.findings import dissociation_findings, findings
+from circuitaudit.report.overview import criteria
+from circuitaudit.report.results import ClaimResults
 from circuitaudit.storage.tables import Tables
-from circuitaudit.wording import CRITERIA, counted, number
-
-THRESHOLDS = {
-    "I1": "necessity",
-    "random": "random",
-    "I2": "sufficiency",
-    "I3": "specificity",
-    "I5": "method_spread",
-}
-Limits = dict[str, float]
+from circuitaudit.wording import number
 
 
 @dataclass(frozen=True)
 class Card:
-    claim: str
     about: str
-    summary: str
-    cautions: list[str]
     verdicts: Grid
     methods: Grid
+    breakdown: Grid
     cross_entropy: Grid
     contexts: Grid
     matches: Grid
     findings: list[str]
     provenance: list[str]
 
+    @property
+    def grids(self) -> list[Grid]:
+        return [value for value in vars(self).values() if isinstance(value, Grid)]
 
-def card(tables: Tables, name: str) -> Card:
-    claim, scorecard = tables.of(name, "claims").iloc[0], tables.of(name, "scorecard")
-    estimates, methods = Estimates(tables.of(name, "estimates")), claim["methods"].split()
-    limits = {criterion: tables.study["thresholds"][name] for criterion, name in THRESHOLDS.items()}
-    size = counted(len(claim["circuit"].split()), "edge" if claim["is_edges"] else "node")
-    about = (
-        f"{size}{' (proposed)' if claim['proposed'] else ''} in {claim['model']}, on "
-        f"{counted(claim['prompts'], 'prompt')} of {claim['task']}. The {claim['metric']} is "
-        f"{shown(estimates.get('baseline'))}, and {shown(estimates.get('counterfactual'))} on the "
-        "counterfactuals."
-    )
+
+def card(results: ClaimResults) -> Card:
     return Card(
-        name,
-        about,
-        scorecard["summary"].iloc[0],
-        scorecard["cautions"].iloc[0].splitlines(),
-        _verdicts(scorecard, limits),
-        _methods(tables.of(name, "method_verdicts"), estimates, methods, limits),
-        cross_entropy_grid(tables, name),
-        _contexts(tables.of(name, "contexts"), estimates, methods[0], limits),
-        _matches(tables.of(name, "matches")),
-        [*findings(estimates, methods[0]), *dissociation_findings(tables.of(name, "dissociation"))],
-        list(_provenance(claim)),
+        about=_about(results),
+        verdicts=_verdicts(results),
+        methods=_methods(results),
+        breakdown=_breakdown(results),
+        cross_entropy=cross_entropy_grid(results.tables, results.name),
+        contexts=_contexts(results),
+        matches=_matches(results["matches"]),
+        findings=[
+            *findings(results.estimates, results.primary),
+            *dissociation_findings(results["dissociation"]),
+        ],
+        provenance=list(_provenance(results)),
     )
 
 
-def _verdicts(scorecard: pd.DataFrame, limits: Limits) -> Grid:
+def _about(results: ClaimResults) -> str:
+    get = results.estimates.get
+    about = f"The intact model's {results.claim['metric']} is {shown(get('baseline'))}"
+    if results.has_counterfactuals:
+        about += f", and {shown(get('counterfactual'))} on the counterfactuals"
+    if not get("accuracy").is_missing:
+        about += f". Its accuracy is {shown(get('accuracy'))}"
+    return f"{about}."
+
+
+def _verdicts(results: ClaimResults) -> Grid:
     rows = []
-    for row in scorecard.to_dict("records"):
-        estimate = estimate_in(row)
-        value = "" if estimate.is_missing else shown(estimate, limits.get(row["criterion"]))
-        if value and row["criterion"] in ("I4", "I5"):
-            value = (
-                f"{estimate.value:.0f} of 3 axes" if row["criterion"] == "I4" else f"spread {value}"
-            )
-        remarks = [text(row["band"]), "not decisive" if row["decisive"] is False else ""]
-        verdict = f"{row['verdict']} ({', '.join(filter(None, remarks))})".removesuffix(" ()")
-        criterion = f"{row['criterion']} {CRITERIA[row['criterion']]}"
-        rows.append([criterion, verdict, value, row["method"], row["reason"]])
+    for criterion in criteria(results):
+        row = results.verdicts[criterion.key]
+        verdict = f"{criterion.outcome} ({criterion.remark})".removesuffix(" ()")
+        title = f"{criterion.key} {criterion.name}"
+        rows.append([title, verdict, criterion.value, row["method"], row["reason"]])
     return Grid(["Criterion", "Verdict", "Estimate [95%]", "Method", "Why"], rows)
 
 
-def _methods(
-    verdicts: pd.DataFrame, estimates: Estimates, methods: list[str], limits: Limits
-) -> Grid:
-    rows = []
-    for method in methods:
-        i1, i2, i3 = (
-            f"{row['verdict']}: {shown(estimate_in(row), limits[row['criterion']])}".removesuffix(
-                ": n/a"
-            )
-            for row in verdicts[verdicts["method"] == method].to_dict("records")
+def _methods(results: ClaimResults) -> Grid:
+    get, limits = results.estimates.get, results.thresholds
+    judged = {}
+    for row in results["method_verdicts"].to_dict("records"):
+        value = shown(estimate_in(row), results.limit(row["criterion"]))
+        judged[row["method"], row["criterion"]] = f"{outcome_in(row)}: {value}".removesuffix(
+            ": n/a"
         )
-        random = shown(estimates.get("random_necessity", method), limits["random"])
-        empty = shown(estimates.get("empty_sufficiency", method), limits["I2"])
-        frozen = estimates.get("necessity_frozen_norm", method)
+    rows = []
+    for method in results.methods:
+        frozen = get("necessity_frozen_norm", method)
         rows.append(
-            [method, i1, random, "diverged" if frozen.is_missing else shown(frozen), i2, empty, i3]
+            [
+                method,
+                judged[method, "I1"],
+                shown(get("random_necessity", method), limits["random"]),
+                "diverged" if frozen.is_not_finite else shown(frozen, limits["necessity"]),
+                judged[method, "I2"],
+                shown(get("empty_sufficiency", method), limits["sufficiency"]),
+                judged[method, "I3"],
+            ]
         )
     header = ["Method", "I1 necessity", "Random", "Frozen norms", "I2 R", "Empty R", "I3 ratio"]
     return Grid(header, rows)
 
 
+def _breakdown(results: ClaimResults) -> Grid:
+    rows = [
+        [
+            value,
+            str(necessity.n),
+            shown(necessity, results.limit("I1")),
+            shown(results.get("sufficiency", f"by:{value}"), results.limit("I2")),
+        ]
+        for value, necessity in results.scoped("necessity", "by").items()
+    ]
+    return Grid(["Rows with", "Prompts", "Necessity", "R"], rows)
+
+
 def cross_entropy_grid(tables: Tables, name: str) -> Grid:
-    estimates, rows = Estimates(tables.of(name, "estimates")), []
+    estimates = Estimates(tables.of(name, "estimates"))
+    rows = []
     for row in tables.of(name, "cross_entropy").to_dict("records"):
         method, scope = row["method"], row["scope"]
         deltas = [
@@ -114,18 +122,19 @@ def cross_entropy_grid(tables: Tables, name: str) -> Grid:
     return Grid(["Text", "Method", "All tokens (nats)", "Answer (nats)", "Flags"], rows)
 
 
-def _contexts(contexts: pd.DataFrame, estimates: Estimates, method: str, limits: Limits) -> Grid:
+def _contexts(results: ClaimResults) -> Grid:
+    limits = {"necessity": "necessity", "random_necessity": "random", "sufficiency": "sufficiency"}
     rows = []
-    for row in contexts.to_dict("records"):
+    for row in results["contexts"].to_dict("records"):
         scope = f"{row['axis']}:{row['context']}"
-        quantities = {"necessity": "I1", "random_necessity": "random", "sufficiency": "I2"}
-        values = [shown(estimates.get(q, method, scope), limits[c]) for q, c in quantities.items()]
-        outcome = (
-            f"I1 {row['I1']}, I2 {row['I2']}"
-            if row["counted"]
-            else f"left out: {row['left_out_because']}"
-        )
-        gap = shown(estimates.get("gap", scope=scope))
+        values = [
+            shown(results.get(quantity, scope), results.thresholds[limit])
+            for quantity, limit in limits.items()
+        ]
+        outcome = f"I1 {row['I1']}, I2 {row['I2']}"
+        if not row["counted"]:
+            outcome = f"left out: {row['left_out_because']}"
+        gap = shown(results.estimates.get("gap", scope=scope))
         rows.append([scope, str(row["prompts"]), text(row["origin"]), gap, *values, outcome])
     return Grid(
         ["Context", "Prompts", "Circuit", "Gap", "Necessity", "Random", "R", "Outcome"], rows
@@ -146,7 +155,8 @@ def _matches(matches: pd.DataFrame) -> Grid:
     return Grid(["Seed", "Head", "Matched to", "Shared attention", "Best other head"], rows)
 
 
-def _provenance(claim: Any) -> Iterator[str]:
+def _provenance(results: ClaimResults) -> Iterator[str]:
+    claim = results.claim
     revision = f", revision {claim['revision'][:12]}" if text(claim["revision"]) else ""
     verified = claim["verified_within"]
     check = "" if pd.isna(verified) else f"; a sample matched nnsight within {verified:.1e}"
@@ -161,9 +171,9 @@ def circuit_by_task_grid(tables: Tables) -> Grid:
     cells = tables["circuit_by_task"]
     tasks, rows = list(cells["task"].unique()), []
     for name in tables.claims if (cells["role"] != "task").any() else []:
-        own = {
+        measured = {
             row["task"]: shown(estimate_in(row)) + ("*" if row["everywhere"] else "")
             for row in tables.of(name, "circuit_by_task")[::-1].to_dict("records")
         }
-        rows.append([name, *(own.get(task, "") for task in tasks)])
+        rows.append([name, *(measured.get(task, "") for task in tasks)])
     return Grid(["Circuit", *tasks], rows)

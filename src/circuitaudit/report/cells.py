@@ -29,3 +29,8 @@ def text(cell: Any) -> str:
 
 def estimate_in(row: Mapping[Any, Any]) -> Estimate:
     return Estimate(row["estimate"], row["ci_low"], row["ci_high"])
+
+
+def outcome_in(row: Mapping[Any, Any]) -> str:
+    """The row's verdict, unless its evidence is too thin to rest on."""
+    return "inconclusive" if row["decisive"] is False else row["verdict"]

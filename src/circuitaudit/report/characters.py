@@ -5,7 +5,7 @@ import re
 # Control characters, and those that reverse the text after them, numbers included.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # How cautions and advice quote a key of the study. Splitting by it gives the keys at odd places.
-QUOTED_KEY = re.compile(r"`([a-z_]+(?:: \w+)?)`")
+QUOTED_KEY = re.compile(r"`([a-z_]+(?::? \w+)?)`")
 
 
 def visible(text: str) -> str:

@@ -1,155 +1,221 @@
-"""The three kinds of panel: intervals against a threshold, a map of heads, and a curve."""
+"""The kinds of panel. Each draws itself on matplotlib's axes; sizes are in points."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import isfinite, isnan, log10, sqrt
+from math import isfinite, isnan
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.ticker import MaxNLocator
 
 from circuitaudit.analysis.estimates import Estimate
-from circuitaudit.circuits.parts import Node
 from circuitaudit.report.cells import shown
 from circuitaudit.report.characters import shortened
-from circuitaudit.report.drawing import (
-    BLUE,
-    INK,
-    LABEL_CHARACTERS,
-    MUTED,
-    ORANGE,
-    PAPER,
-    RULE,
-    SHADE,
-    WIDTH,
-    Box,
-    Dot,
-    Label,
-    Line,
-    Panel,
-    Scale,
-)
 from circuitaudit.wording import number, threshold
 
-ROW, BAND = 43, 25  # heights: of a row, and of the strip that holds its marks
+WIDTH = 340  # of a panel: it fits a phone, and two fit a page
+LABEL_CHARACTERS = 28  # of a name, beside its value
+INK, MUTED, RULE, SHADE = "#1b1f24", "#59636e", "#d5dae0", "#eef0f3"
+BLUE, ORANGE = "#0b5cad", "#c2500a"
+# Pale enough at both ends for black text.
+SIGNED = LinearSegmentedColormap.from_list("signed", ["#6eaae6", "#ffffff", "#f49242"])
+DASHED: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 1.3}
 NUMBERED_CELL = 23  # the narrowest that holds a number
 SMALLEST_RANGE = 0.1  # of a map's shades, so that noise stays pale
+
+
+class Panel(Protocol):
+    margins: ClassVar[tuple[int, int, int, int]]  # left, bottom, right, top
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def height(self) -> float: ...
+
+    def draw(self, axes: Axes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str  # safe in a file name
+    caption: str
+    panels: Sequence[Panel]
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
-    own: Estimate
+    estimate: Estimate
     reference: Estimate  # what the circuit is set against
     draws: Sequence[float] = ()
 
 
-def intervals(title: str, rows: Sequence[Row], limit: float, reference: str) -> Panel:
-    top = 44
-    bottom = top + ROW * len(rows)
-    panel = Panel(title, bottom + 20)
-    estimates = [estimate for row in rows for estimate in (row.own, row.reference)]
-    values = [value for each in estimates for value in (each.value, each.low, each.high)]
-    x = Scale([limit, *values, *(draw for row in rows for draw in row.draws)], 8, WIDTH - 8)
-    panel.add(Dot(7, 30, 3.5, BLUE), Label(15, 34, "circuit", size=10, colour=MUTED))
-    if any(not row.reference.is_missing for row in rows):
-        panel.add(Dot(66, 30, 3.5, INK, hollow=True))
-        panel.add(Label(74, 34, reference, size=10, colour=MUTED))
-    panel.add(Line(((240, 23), (240, 37)), ORANGE, 1.5, dashed=True))
-    panel.add(Label(246, 34, f"threshold {threshold(limit)}", size=10, colour=MUTED))
-    for tick in x.ticks:
-        panel.add(Label(x(tick), bottom + 12, f"{tick:g}", "middle", 10, MUTED))
-    for index, row in enumerate(rows):
-        y = top + ROW * index + 16
-        panel.add(
-            Label(2, y - 4, shortened(row.label, LABEL_CHARACTERS)),
-            Label(WIDTH - 2, y - 4, shown(row.own), "end"),
-            Box(2, y, WIDTH - 4, BAND, SHADE),
-            *(Line(((x(tick), y), (x(tick), y + BAND)), RULE) for tick in x.ticks),
+@dataclass(frozen=True)
+class Intervals:
+    """A row for each estimate, against a threshold."""
+
+    title: str
+    rows: Sequence[Row]
+    limit: float
+    reference: str
+    margins: ClassVar = (8, 20, 8, 42)
+
+    @property
+    def height(self) -> float:
+        return 62 + 43 * len(self.rows)
+
+    def draw(self, axes: Axes) -> None:
+        axes.set(xlim=self._range(), ylim=(len(self.rows), 0), yticks=[])
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+        tops = np.arange(len(self.rows))
+        axes.hlines(tops + 0.68, *axes.get_xlim(), color=SHADE, linewidth=25, zorder=0)
+        place = axes.get_yaxis_transform()
+        for top, row in enumerate(self.rows):
+            axes.text(0, top + 0.3, shortened(row.label, LABEL_CHARACTERS), transform=place)
+            axes.text(1, top + 0.3, shown(row.estimate, self.limit), transform=place, ha="right")
+            # Of thousands of draws, most would land on another's stroke.
+            draws = np.unique(np.round([draw for draw in row.draws if isfinite(draw)], 3))
+            if len(draws):
+                axes.plot(draws, np.full(len(draws), top + 0.82), "|", color=MUTED, ms=11, mew=0.6)
+        circuit = [row.estimate for row in self.rows]
+        _points(axes, circuit, tops + 0.54, "circuit", color=BLUE)
+        references = [row.reference for row in self.rows]
+        _points(axes, references, tops + 0.82, self.reference, color=INK, markerfacecolor="white")
+        label = f"threshold {threshold(self.limit)}"
+        axes.vlines([self.limit] * len(tops), tops + 0.39, tops + 0.97, label=label, **DASHED)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
+
+    def _range(self) -> tuple[float, float]:
+        values = [0.0, 1.0, self.limit]
+        for row in self.rows:
+            values += row.draws
+            for estimate in (row.estimate, row.reference):
+                values += [estimate.value, estimate.low, estimate.high]
+        finite = list(filter(isfinite, values))
+        margin = 0.04 * (max(finite) - min(finite))
+        return min(finite) - margin, max(finite) + margin
+
+
+def _points(
+    axes: Axes, estimates: Sequence[Estimate], heights: np.ndarray, label: str, **style: Any
+) -> None:
+    values = np.array([(estimate.value, estimate.low, estimate.high) for estimate in estimates])
+    drawn = np.isfinite(values[:, 0])
+    if drawn.any():
+        lows, highs = np.clip(values[drawn, 1:], *axes.get_xlim()).T
+        axes.hlines(heights[drawn], lows, highs, color=style["color"], linewidth=1.6)
+        axes.plot(values[drawn, 0], heights[drawn], "o", label=label, **style)
+
+
+@dataclass(frozen=True)
+class HeadMap:
+    """Cells with no value are grey. The column after the last head is the MLP's."""
+
+    title: str
+    values: Mapping[tuple[int, int], float]  # by layer and column
+    layers: int
+    heads: int
+    margins: ClassVar = (36, 18, 4, 50)
+
+    @property
+    def _columns(self) -> int:
+        return self.heads + any(column == self.heads for _, column in self.values)
+
+    @property
+    def _cell(self) -> tuple[float, float]:
+        width = (WIDTH - 40) / self._columns
+        return width, min(17, width, 480 / self.layers)
+
+    @property
+    def height(self) -> float:
+        return 68 + self.layers * self._cell[1]
+
+    def draw(self, axes: Axes) -> None:
+        known = {cell: value for cell, value in self.values.items() if isfinite(value)}
+        largest = max([SMALLEST_RANGE, *map(abs, known.values())])
+        width, height = self._cell
+        is_numbered = width >= NUMBERED_CELL and height >= 10
+        if is_numbered:
+            self._numbers(axes, known, largest)
+        else:
+            self._dots(axes, known, largest)
+        columns = list(
+            range(0, self.heads if is_numbered else self.heads - 3, 1 if is_numbered else 4)
         )
-        # Of thousands of draws, most would land on another's stroke.
-        for place in sorted({round(x(draw), 1) for draw in row.draws if isfinite(draw)}):
-            panel.add(Line(((place, y + 11), (place, y + BAND)), MUTED, 0.6))
-        panel.add(Line(((x(limit), y), (x(limit), y + BAND)), ORANGE, 1.5, dashed=True))
-        _interval(panel, x, y + 18, row.reference, hollow=True)
-        _interval(panel, x, y + 6, row.own, hollow=False)
-    return panel
+        names = list(map(str, columns))
+        if self._columns > self.heads:
+            columns.append(self.heads)
+            names.append("MLP")
+        axes.xaxis.tick_top()
+        axes.xaxis.set_label_position("top")
+        axes.set_xticks(columns, names)
+        axes.set_yticks(range(0, self.layers, 1 if height >= 10 else 4))
+        axes.set(xlim=(-0.5, self._columns - 0.5), ylim=(self.layers - 0.5, -0.5))
+        axes.set(xlabel="head", ylabel="layer", facecolor=SHADE)
+        axes.tick_params(length=0)
 
+    def _numbers(self, axes: Axes, known: Mapping[tuple[int, int], float], largest: float) -> None:
+        grid = np.full((self.layers, self._columns), np.nan)
+        for (layer, column), value in known.items():
+            grid[layer, column] = value
+            if number(value) != "0.00":
+                text = f"{value:.0f}" if abs(value) >= 10 else number(value)  # to fit the cell
+                axes.text(column, layer, text, ha="center", va="center", size=8.5)
+        edges = np.arange(self._columns + 1) - 0.5, np.arange(self.layers + 1) - 0.5
+        axes.pcolormesh(*edges, grid, cmap=SIGNED, vmin=-largest, vmax=largest, ec=SHADE, lw=0.5)
 
-def _interval(panel: Panel, x: Scale, y: float, estimate: Estimate, hollow: bool) -> None:
-    if not isfinite(estimate.value):
-        return
-    colour, centre = INK if hollow else BLUE, x(estimate.value)
-    if not (isnan(estimate.low) or isnan(estimate.high)):
-        panel.add(Line(((x(estimate.low), y), (x(estimate.high), y)), colour, 1 if hollow else 2))
-    panel.add(Dot(centre, y, 3.5, PAPER), Dot(centre, y, 3.5, colour, hollow))
-
-
-def head_map(title: str, values: Mapping[Node, float], layers: int, heads: int) -> Panel:
-    """Cells with no value are grey. MLPs get a last column if one has a value."""
-    columns = [*map(str, range(heads)), *(["MLP"] if any(n.is_mlp for n in values) else [])]
-    left, top = 32, 48
-    width = min(44.0, (WIDTH - left - 2) / len(columns))
-    height = min(17.0, width, 480 / layers)
-    numbered = width >= NUMBERED_CELL and height >= 10
-    panel = Panel(title, top + layers * height + (4 if numbered else 20))
-    right, bottom = left + width * len(columns), top + height * layers
-    panel.add(
-        Box(left, top, right - left, bottom - top, SHADE),
-        Label((left + right) / 2, top - 17, "head", "middle", 10, MUTED),
-        Label(2, top - 5, "layer", size=10, colour=MUTED),
-    )
-    for column, name in enumerate(columns):
-        if numbered or name == "MLP" or (column % 4 == 0 and (heads - column) * width > 24):
-            panel.add(Label(left + (column + 0.5) * width, top - 5, name, "middle", 9, MUTED))
-    for layer in range(0, layers, 1 if height >= 10 else 4):
-        panel.add(Label(left - 5, top + (layer + 0.5) * height + 3, str(layer), "end", 9, MUTED))
-    largest = max([SMALLEST_RANGE, *(abs(value) for value in values.values() if isfinite(value))])
-    for node, value in values.items():
-        x = left + width * (heads if node.head is None else node.head)
-        y, share = top + height * node.layer, 0 if isnan(value) else value / largest
-        fill = _shade(share) if numbered else PAPER
-        panel.add(Box(x + 0.5, y + 0.5, width - 1, height - 1, fill))
-        if numbered and number(value) != "0.00":
-            text = f"{value:.0f}" if abs(value) >= 10 else number(value)  # to fit the cell
-            panel.add(Label(x + width / 2, y + height / 2 + 3, text, "middle", 8.5))
-        elif numbered:
-            panel.add(Label(x + width / 2, y + height / 2 + 3, "0", "middle", 8.5, MUTED))
-        elif abs(share) >= 0.02:
-            radius, colour = sqrt(abs(share)) * height / 2, ORANGE if share > 0 else BLUE
-            panel.add(Dot(x + width / 2, y + height / 2, radius, colour, hollow=share < 0))
-    if not numbered:
+    def _dots(self, axes: Axes, known: Mapping[tuple[int, int], float], largest: float) -> None:
+        for sign, edge, fill in ((1, ORANGE, ORANGE), (-1, BLUE, "none")):
+            shares = {cell: sign * value / largest for cell, value in known.items()}
+            shares = {cell: share for cell, share in shares.items() if share >= 0.02}
+            areas = [share * self._cell[1] ** 2 for share in shares.values()]
+            layers = [layer for layer, _ in shares]
+            columns = [column for _, column in shares]
+            axes.scatter(columns, layers, areas, edgecolors=edge, facecolors=fill, linewidths=0.8)
         key = f"Area is size, up to {number(largest)}. Filled is positive, hollow negative."
-        panel.add(Label(2, bottom + 14, key, size=10, colour=MUTED))
-    return panel
+        axes.annotate(key, (0, 0), (-32, -13), "axes fraction", "offset points", size=9, c=MUTED)
 
 
-def _shade(share: float) -> str:
-    """From white, and pale enough at its darkest for black text."""
-    darkest = (244, 146, 66) if share > 0 else (110, 170, 230)
-    return "#" + "".join(f"{round(255 + (part - 255) * abs(share)):02x}" for part in darkest)
+@dataclass(frozen=True)
+class LayerCounts:
+    """How many parts each layer has."""
+
+    title: str
+    counts: Mapping[int, int]
+    layers: int
+    height: float = 170
+    margins: ClassVar = (46, 34, 8, 26)
+
+    def draw(self, axes: Axes) -> None:
+        axes.bar(list(self.counts), list(self.counts.values()), color=BLUE)
+        axes.set(xlim=(-0.6, max(self.layers - 1, *self.counts) + 0.6), xlabel="layer")
+        axes.xaxis.set_major_locator(MaxNLocator(13, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid(axis="y")
 
 
-def curve(title: str, by_share: Mapping[float, Estimate], label: str) -> Panel:
+@dataclass(frozen=True)
+class SizeCurve:
     """Over shares from 0.1% to 100%, on a logarithmic axis."""
-    left, right, bottom = 40, WIDTH - 18, 180
-    panel = Panel(title, bottom + 36)
-    known = {share: own for share, own in sorted(by_share.items()) if not own.is_missing}
-    y = Scale(
-        [1, *(v for own in known.values() for v in (own.value, own.low, own.high))], bottom, 26
-    )
 
-    def x(share: float) -> float:
-        return right + (right - left - 8) * log10(share) / 3
+    title: str
+    by_share: Mapping[float, Estimate]
+    label: str
+    height: float = 216
+    margins: ClassVar = (40, 36, 18, 26)
 
-    for tick in y.ticks:
-        panel.add(Line(((left, y(tick)), (right, y(tick))), RULE))
-        panel.add(Label(left - 5, y(tick) + 3, f"{tick:g}", "end", 10, MUTED))
-    for share in (0.001, 0.01, 0.1, 1):
-        panel.add(Label(x(share), bottom + 13, f"{share * 100:g}%", "middle", 10, MUTED))
-    panel.add(
-        Label((left + right) / 2, bottom + 30, label, "middle", 10, MUTED),
-        Line(((left, y(1)), (right, y(1))), ORANGE, 1.5, dashed=True),
-        Line(tuple((x(share), y(own.value)) for share, own in known.items()), BLUE),
-    )
-    for share, own in known.items():
-        if not (isnan(own.low) or isnan(own.high)):
-            panel.add(Line(((x(share), y(own.low)), (x(share), y(own.high))), BLUE, 2))
-        panel.add(Dot(x(share), y(own.value), 3, BLUE))
-    return panel
+    def draw(self, axes: Axes) -> None:
+        shares = sorted(share for share, known in self.by_share.items() if not isnan(known.value))
+        estimates = [self.by_share[share] for share in shares]
+        lows = [estimate.low for estimate in estimates]
+        highs = [estimate.high for estimate in estimates]
+        axes.axhline(1, **DASHED)
+        axes.vlines(shares, lows, highs, color=BLUE, linewidth=1.6)
+        axes.plot(shares, [estimate.value for estimate in estimates], "o-", color=BLUE, lw=1)
+        axes.set(xscale="log", xlim=(0.0008, 1.2), xlabel=self.label)
+        axes.set_xticks([0.001, 0.01, 0.1, 1], ["0.1%", "1%", "10%", "100%"])
+        axes.minorticks_off()
+        axes.grid(axis="y")

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from circuitaudit.circuits.parts import Node
 from circuitaudit.criteria.consistency import AXES
 from circuitaudit.report.cells import shown
-from circuitaudit.report.charts import Row, curve, head_map, intervals
-from circuitaudit.report.drawing import Figure, Panel
+from circuitaudit.report.charts import Figure, HeadMap, Intervals, Panel, Row, SizeCurve
+from circuitaudit.report.parts import map_cell
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.wording import counted, threshold
 
@@ -30,16 +29,16 @@ def _necessity_and_r(
     necessity, recovered = [], []
     for label, method, scope in cases:
         drawn = draws["necessity"][draws["method"] == method].tolist() if scope == "all" else []
-        own, random, alone, empty = (
+        knockout, random, alone, empty = (
             get(quantity, method, scope)
             for quantity in ("necessity", "random_necessity", "sufficiency", "empty_sufficiency")
         )
-        necessity.append(Row(label, own, random, drawn))
+        necessity.append(Row(label, knockout, random, drawn))
         recovered.append(Row(label, alone, empty))
     limits = results.thresholds
     return [
-        intervals(f"Necessity, by {by}", necessity, limits["necessity"], "mean of random circuits"),
-        intervals(
+        Intervals(f"Necessity, by {by}", necessity, limits["necessity"], "mean of random circuits"),
+        Intervals(
             f"Sufficiency R, by {by}", recovered, limits["sufficiency"], "circuit ablated too"
         ),
     ]
@@ -78,15 +77,19 @@ def _heads(results: ClaimResults) -> Iterator[Figure]:
     }
     panels, meanings = [], []
     for quantity, (title, meaning) in maps.items():
-        measured = results.scoped(quantity, "node")
-        if any(not estimate.is_missing for estimate in measured.values()):
-            values = {Node.named(name): estimate.value for name, estimate in measured.items()}
-            panels.append(head_map(title, values, results.claim["layers"], results.claim["heads"]))
+        values = {}
+        for name, estimate in results.scoped(quantity, "node").items():
+            cell = map_cell(name, results.claim["heads"])
+            if cell and not estimate.is_missing:
+                values[cell] = estimate.value
+        if values:
+            panels.append(HeadMap(title, values, results.claim["layers"], results.claim["heads"]))
             meanings.append(meaning)
     if panels:
         caption = (
             f"By layer and head, under {results.primary} ablation. {' '.join(meanings)} Grey cells "
-            "are not measured, and each map is scaled to its own largest value."
+            "are not measured, blank ones round to zero, and each map is scaled to its own "
+            "largest value."
         )
         yield Figure("heads", caption, panels)
 
@@ -112,7 +115,8 @@ def _contexts(results: ClaimResults) -> Iterator[Figure]:
 
 
 def _size_curve(results: ClaimResults) -> Iterator[Figure]:
-    sizes = {float(share): own for share, own in results.scoped("faithfulness", "size").items()}
+    by_share = results.scoped("faithfulness", "size")
+    sizes = {float(share): estimate for share, estimate in by_share.items()}
     if any(not estimate.is_missing for estimate in sizes.values()):
         caption = (
             f"Faithfulness of the top {results.part}s, ranked by {results.claim['rank']} score, "
@@ -120,5 +124,7 @@ def _size_curve(results: ClaimResults) -> Iterator[Figure]:
             f"model. CPR is {shown(results.get('cpr'))} and CMD is {shown(results.get('cmd'))}; "
             "both areas are taken on a linear axis, though this one is logarithmic."
         )
-        panel = curve("Faithfulness against size", sizes, f"share of scored {results.part}s kept")
+        panel = SizeCurve(
+            "Faithfulness against size", sizes, f"share of scored {results.part}s kept"
+        )
         yield Figure("size", caption, [panel])

@@ -13,9 +13,10 @@ SMALLEST_BACKUP = 0.005  # anything less would read 0.00
 
 
 def findings(estimates: Estimates, method: str) -> Iterator[str]:
-    restored = shown(estimates.get("restoration"))
-    yield f"Restoring the circuit in the counterfactual recovers {restored}."
-    if complements := estimates.scoped("sufficiency", method, "complement"):
+    if not (restored := estimates.get("restoration")).is_missing:
+        yield f"Restoring the circuit in the counterfactual recovers {shown(restored)}."
+    complements = estimates.scoped("sufficiency", method, "complement")
+    if "heads" in complements and "all" in complements:
         yield (
             f"R is {shown(complements['heads'])} with only the other heads ablated, and "
             f"{shown(complements['all'])} with the other MLPs too."
@@ -26,9 +27,10 @@ def findings(estimates: Estimates, method: str) -> Iterator[str]:
         joint = shown(estimates.get("necessity", method))
         yield f"The nodes' necessities sum to {shown(total)}; jointly it is {joint}."
     backups = estimates.scoped("backup", method, "node")
-    if largest := _largest({h: own for h, own in backups.items() if own.value >= SMALLEST_BACKUP}):
+    stepping_in = {head: rise for head, rise in backups.items() if rise.value >= SMALLEST_BACKUP}
+    if largest := _largest(stepping_in):
         yield f"Largest backups, by the rise in their direct effect under knockout: {largest}."
-    elif any(not own.is_missing for own in backups.values()):
+    elif any(not rise.is_missing for rise in backups.values()):
         yield "No head outside the circuit steps in under knockout."
     elif backups:
         yield (
@@ -49,7 +51,7 @@ def findings(estimates: Estimates, method: str) -> Iterator[str]:
 
 
 def _largest(by_name: dict[str, Estimate]) -> str:
-    known = [(name, own.value) for name, own in by_name.items() if not own.is_missing]
+    known = [(name, found.value) for name, found in by_name.items() if not found.is_missing]
     top = sorted(known, key=lambda pair: -pair[1])[:TOP]
     return listed(f"{name} ({number(value)})" for name, value in top) if top else ""
 

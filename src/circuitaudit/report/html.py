@@ -9,20 +9,21 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from circuitaudit.report import details
-from circuitaudit.report.cards import Card, card, circuit_by_task_grid
+from circuitaudit.report.cards import card, circuit_by_task_grid
+from circuitaudit.report.cautions import leading
 from circuitaudit.report.characters import QUOTED_KEY, visible
-from circuitaudit.report.figures import claim_figures
+from circuitaudit.report.methods_text import cited, methods_paragraph
+from circuitaudit.report.overview import Overview
 from circuitaudit.report.results import ClaimResults
-from circuitaudit.report.settings_text import methods_sentences
-from circuitaudit.report.svg import svg
 from circuitaudit.report.tokens import corpus_views, method_views
 from circuitaudit.report.untested import gaps
 from circuitaudit.storage.tables import Tables
-from circuitaudit.wording import CRITERIA, SCOPE_OF_AUDIT, counted
+from circuitaudit.wording import SCOPE_OF_AUDIT, counted
 
 TEMPLATES = Path(__file__).parent / "templates"
 BUDGET = 9_000_000  # bytes, which the claims share equally
 MOST_CELLS = 5_000  # of the table of circuits by tasks
+MOST_ILLUSTRATED = 20  # claims
 
 
 @dataclass(frozen=True)
@@ -32,41 +33,51 @@ class Detail:
     figures: bool = True
 
 
+@dataclass(frozen=True)
+class DrawnFigure:
+    caption: str
+    panels: list[Markup]
+
+
 DETAILS = (Detail(8, 200), Detail(2, 20), Detail(0, 10), Detail(0, 10, figures=False))
 
 
 def report_html(tables: Tables) -> str:
-    claims = [ClaimResults(tables, name) for name in tables.claims]
-    cards, by_task = [card(tables, name) for name in tables.claims], circuit_by_task_grid(tables)
+    claims = ClaimResults.each(tables)
+    by_task = circuit_by_task_grid(tables)
+    paragraph = methods_paragraph(tables, claims)
     page = {
-        "cards": cards,
-        "failed": tables.failed,
+        "overview": Overview.of(tables, claims),
         "by_task": by_task,
         "by_task_rows": MOST_CELLS // len(by_task.header),
         "dissociations": _dissociations(tables),
-        "settings": list(methods_sentences(tables, claims)),
+        "paragraph": " ".join(map(str, paragraph)),
+        "references": cited(paragraph),
         "provenance": tables.provenance,
     }
-    frame = _render("report.html", sections=[""] * len(claims), **page)
+    frame = render("report.html", sections=[""] * len(claims), **page)
     share = (BUDGET - len(frame.encode())) // len(claims)
-    sections = [_section(tables, *pair, share) for pair in zip(claims, cards, strict=True)]
-    return _render("report.html", sections=list(map(Markup, sections)), **page)
+    sections = [
+        Markup(_section(results, share, is_illustrated=index < MOST_ILLUSTRATED))
+        for index, results in enumerate(claims)
+    ]
+    return render("report.html", sections=sections, **page)
 
 
 def scorecard_html(tables: Tables) -> str:
     """A fragment with no script, from the tables in `tables.SUMMARY`."""
-    cards = [card(tables, name) for name in tables.claims]
-    return _render("fragment.html", cards=cards, failed=tables.failed)
+    return render("fragment.html", overview=Overview.of(tables))
 
 
-def _section(tables: Tables, results: ClaimResults, own: Card, share: int) -> str:
+def _section(results: ClaimResults, share: int, is_illustrated: bool) -> str:
     """In the most detail that fits the claim's share of the file."""
     content = {
-        "card": own,
+        "card": card(results),
         "claim": results.claim,
+        "parts": results.parts,
         "part": results.part,
         "primary": results.primary,
-        "figures": {figure.name: figure for figure in claim_figures(results)},
+        "figures": _figures(results) if is_illustrated else {},
         "nodes": details.nodes_grid(results),
         "backups": details.backups_grid(results),
         "controls": details.controls_grid(results),
@@ -75,15 +86,26 @@ def _section(tables: Tables, results: ClaimResults, own: Card, share: int) -> st
         "tests": details.tests_grid(results),
         "minimality": details.minimality_grid(results),
         "minimality_null": details.MINIMALITY_NULL,
-        "gaps": gaps(results, tables.study),
+        "gaps": gaps(results),
     }
-    for detail in DETAILS:
+    for detail in DETAILS if is_illustrated else DETAILS[-1:]:
         views = list(method_views(results, detail.prompts)) if detail.prompts else []
         corpora = list(corpus_views(results)) if detail.prompts else []
-        section = _render("claim.html", detail=detail, views=views, corpora=corpora, **content)
+        section = render("claim.html", detail=detail, views=views, corpora=corpora, **content)
         if len(section.encode()) <= share:
             return section
     return ""
+
+
+def _figures(results: ClaimResults) -> dict[str, DrawnFigure]:
+    # A notebook's scorecard has no figures, and should not wait for matplotlib.
+    from circuitaudit.report.figures import claim_figures
+    from circuitaudit.report.rendering import svg
+
+    return {
+        figure.name: DrawnFigure(figure.caption, list(map(svg, figure.panels)))
+        for figure in claim_figures(results)
+    }
 
 
 def _dissociations(tables: Tables) -> list[dict[Any, Any]]:
@@ -93,7 +115,7 @@ def _dissociations(tables: Tables) -> list[dict[Any, Any]]:
     return [pair for pair in pairs if place[pair["claim"]] < place[pair["other"]]]
 
 
-def _render(template: str, **content: Any) -> str:
+def render(template: str, **content: Any) -> str:
     return _environment().get_template(template).render(**content)
 
 
@@ -107,6 +129,6 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
-    environment.globals.update(svg=svg, counted=counted, criteria=CRITERIA, scope=SCOPE_OF_AUDIT)
+    environment.globals.update(counted=counted, leading=leading, scope=SCOPE_OF_AUDIT)
     environment.filters["split_at_keys"] = QUOTED_KEY.split
     return environment

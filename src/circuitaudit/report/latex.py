@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import ceil
 
 from circuitaudit.analysis.estimates import Estimate
-from circuitaudit.report.cards import Card
-from circuitaudit.report.drawing import Figure
+from circuitaudit.report.charts import Figure
+from circuitaudit.report.methods_text import Sentence
+from circuitaudit.report.overview import Answer, Overview
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.tex_text import DEFINITIONS, escape, escape_caution, macro_stem
 from circuitaudit.wording import CRITERIA, SCOPE_OF_AUDIT, interval, number
@@ -24,21 +25,35 @@ MAIN = r"""% Shows the other files. Compile a copy: each run writes this folder 
 \input{scorecard}
 \clearpage
 \input{figures}
+\nocite{*}
+\bibliographystyle{plain}
+\bibliography{references}
 \end{document}
+"""
+CITING = r"""% \auditcite gets the keys of references.bib, and the citation as text. To cite in your
+% paper's own style, put \newcommand{\auditcite}[2]{\cite{#1}} before this file.
+\providecommand{\auditcite}[2]{(#2)}%
 """
 LINES_ON_A_PAGE, CHARACTERS_IN_A_LINE = 54, 110
 FLOATS_IN_A_ROW = 10  # LaTeX can hold only so many
 ORDINALS = dict(zip(CRITERIA, ("One", "Two", "Three", "Four", "Five"), strict=True))
 
 
-def paragraph(sentences: Iterable[str]) -> str:
-    return DEFINITIONS + "".join(f"{escape(sentence)}\n" for sentence in sentences)
+def paragraph(sentences: Iterable[Sentence]) -> str:
+    lines = []
+    for sentence in sentences:
+        keys = ",".join(reference.key for reference in sentence.cites)
+        citation = rf" \auditcite{{{keys}}}{{{escape(sentence.citation)}}}" if keys else ""
+        lines.append(f"{escape(sentence.words)}{citation}.\n")
+    return DEFINITIONS + CITING + "".join(lines)
 
 
-def scorecard(cards: Sequence[Card], failed: Mapping[str, str]) -> str:
+def scorecard(overview: Overview) -> str:
     """As many floats as it takes: longtable would fail in a two-column paper."""
-    blocks = [_claim_rows(card) for card in cards]
-    for name, why in failed.items():
+    blocks = [_claim_rows(answer) for answer in overview.answers]
+    for caution in overview.shared:
+        blocks.append((_wide(escape_caution(caution)), _lines(caution) + 1))
+    for name, why in overview.failed.items():
         line = rf"\textbf{{{escape(name)}}} has no results: {escape(why)}"
         blocks.append((_wide(line), _lines(f"{name} {why}") + 1))
     pages: list[list[str]] = []
@@ -49,27 +64,23 @@ def scorecard(cards: Sequence[Card], failed: Mapping[str, str]) -> str:
             room = LINES_ON_A_PAGE
         pages[-1].append(rows)
         room -= lines
-    return DEFINITIONS + "".join(_table(page, index) for index, page in enumerate(pages))
+    tables = (_table(page, index, overview.labels) for index, page in enumerate(pages))
+    return DEFINITIONS + "".join(tables)
 
 
-def _claim_rows(card: Card) -> tuple[str, int]:
+def _claim_rows(answer: Answer) -> tuple[str, int]:
     """With about how many lines they take."""
-    verdicts, values, bands = [], [], []
-    for _, verdict, value, _, _ in card.verdicts.rows:
-        outcome, _, remarks = verdict.partition(" ")
-        verdicts.append(rf"\textbf{{{outcome}}}")
-        bands.append(escape(remarks.strip("()")))
-        values.append(escape(value).replace(", ", ",~"))
-    notes = [rf"\emph{{{escape(card.summary)}}}", *map(escape_caution, card.cautions)]
+    remarks = [escape(criterion.remark) for criterion in answer.criteria]
+    notes = [rf"\emph{{{escape(answer.summary)}}}", *map(escape_caution, answer.cautions)]
     rows = [
-        _wide(rf"\textbf{{{escape(card.claim)}}} ({escape(card.verdicts.rows[0][3])} ablation)"),
-        _row(verdicts),
-        _row(values),
-        *([_row(bands)] if any(bands) else []),
+        _wide(rf"\textbf{{{escape(answer.claim)}}} ({escape(answer.method)} ablation)"),
+        _row(rf"\textbf{{{criterion.outcome}}}" for criterion in answer.criteria),
+        _row(escape(criterion.value).replace(", ", ",~") for criterion in answer.criteria),
+        *([_row(remarks)] if any(remarks) else []),
         r"\addlinespace[2pt]",
         _wide(r"\newline ".join(notes)),
     ]
-    return "\n".join(rows), 7 + sum(map(_lines, [card.summary, *card.cautions]))
+    return "\n".join(rows), 7 + sum(map(_lines, [answer.summary, *answer.cautions]))
 
 
 def _lines(text: str) -> int:
@@ -86,7 +97,7 @@ def _wide(content: str) -> str:
     )
 
 
-def _table(blocks: list[str], index: int) -> str:
+def _table(blocks: list[str], index: int, labels: Sequence[str]) -> str:
     caption = (
         "Validity scorecard, continued."
         if index
@@ -97,7 +108,7 @@ def _table(blocks: list[str], index: int) -> str:
     lines = [
         *([r"\clearpage"] if index and index % FLOATS_IN_A_ROW == 0 else []),
         r"\begin{table*}[tp]",
-        rf"\caption{{{escape(caption)}}}",
+        rf"\caption{{{escape(' '.join([*labels, caption]))}}}",
         rf"\label{{tab:audit-scorecard{f'-{index + 1}' if index else ''}}}",
         r"\medskip\centering\footnotesize",
         r"\begin{tabular}{@{}*{5}{p{\dimexpr(\linewidth-8\tabcolsep)/5\relax}}@{}}",
@@ -111,14 +122,14 @@ def _table(blocks: list[str], index: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-def macros(claims: Mapping[str, ClaimResults]) -> str:
+def macros(claims: Mapping[str, ClaimResults], labels: Sequence[str]) -> str:
     """By slug. No quantity's name has "Of" in it, so two claims' macros cannot be the same."""
-    lines = []
+    lines = [rf"\typeout{{{escape(label)}}}" for label in labels]
     for slug, results in claims.items():
         lines += ["%", f"% {results.name!a}"]
         bodies = {quantity: escape(value) for quantity, value in _headlines(results)}
-        cautions = results.verdicts["I1"]["cautions"].splitlines()
-        bodies["Summary"] = " ".join([bodies["Summary"], *map(escape_caution, cautions)])
+        summary = escape(" ".join([*labels, results.summary]))
+        bodies["Summary"] = " ".join([summary, *map(escape_caution, results.cautions)])
         lines += [
             rf"\newcommand{{\{quantity}Of{macro_stem(slug)}}}{{{body}}}"
             for quantity, body in bodies.items()
@@ -147,18 +158,18 @@ def _headlines(results: ClaimResults) -> Iterator[tuple[str, str]]:
     yield "Prompts", f"{results.claim['prompts']:,}"
     for name, (estimate, limit) in estimates.items():
         yield name, number(estimate.value, limit)
-        yield f"{name}Interval", interval(estimate.low, estimate.high) or "n/a"
+        yield f"{name}Interval", interval(estimate.low, estimate.high, limit) or "n/a"
     for criterion, ordinal in ORDINALS.items():
         yield f"VerdictI{ordinal}", results.verdicts[criterion]["verdict"]
-    yield "Summary", best["summary"]
 
 
-def figure_floats(claim: str, figures: Mapping[str, Figure]) -> str:
+def figure_floats(claim: str, figures: Mapping[str, Figure], labels: Sequence[str]) -> str:
     """By the stems of their files."""
+    opening = " ".join([rf"\textbf{{{escape(claim)}.}}", *map(escape, labels)])
     return "".join(
         "\\begin{figure*}[tp]\n\\centering\n"
         f"\\includegraphics[width={0.49 * len(figure.panels):g}\\linewidth]{{figures/{stem}.pdf}}\n"
-        f"\\caption{{\\textbf{{{escape(claim)}.}} {escape(figure.caption)}}}\n"
+        f"\\caption{{{opening} {escape(figure.caption)}}}\n"
         f"\\label{{fig:audit-{stem}}}\n\\end{{figure*}}\n"
         for stem, figure in figures.items()
     )

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from textwrap import indent
 
 from circuitaudit.report.cards import Card, card, circuit_by_task_grid
 from circuitaudit.report.cells import Grid
+from circuitaudit.report.overview import Answer, Overview
+from circuitaudit.report.results import ClaimResults
 from circuitaudit.storage.tables import Tables
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
@@ -19,12 +22,15 @@ def escape(text: str) -> str:
 
 
 def scorecard_markdown(tables: Tables) -> str:
-    blocks = ["# Validity scorecard", SCOPE_OF_AUDIT]
-    blocks += _bullets(
-        "Claims with no results", (f"{c}: {why}" for c, why in tables.failed.items())
-    )
-    for name in tables.claims:
-        blocks += _card(card(tables, name))
+    claims = ClaimResults.each(tables)
+    overview = Overview.of(tables, claims)
+    blocks = ["# Validity scorecard", *(f"**{escape(label)}**" for label in overview.labels)]
+    blocks.append(SCOPE_OF_AUDIT)
+    failures = (f"{name}: {why}" for name, why in tables.failed.items())
+    blocks += _bullets("Claims with no results", failures)
+    blocks += _bullets("Cautions that claims share", overview.shared)
+    for results, answer in zip(claims, overview.answers, strict=True):
+        blocks += _answer(answer) + _card(card(results))
     blocks += _table(
         "## Necessity by circuit and task\n\nUnder each claim's primary method. A star marks a "
         "circuit ablated at all positions; n/a, a task that the model does not do.",
@@ -33,15 +39,26 @@ def scorecard_markdown(tables: Tables) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def _answer(answer: Answer) -> list[str]:
+    lines = [indent(answer.step.lines, "    ")] if answer.step.lines else []
+    return [
+        f"## {escape(answer.claim)}",
+        escape(f"{answer.subject}."),
+        f"**Holds? {answer.holds}.** {escape(answer.summary)}",
+        f"**How sure?** {escape(answer.sureness)}",
+        *_bullets("Cautions", answer.cautions),
+        f"**Next:** {escape(answer.step.text)}",
+        *lines,
+    ]
+
+
 def _card(card: Card) -> list[str]:
     return [
-        f"## {escape(card.claim)}",
-        f"**{escape(card.summary)}**",
-        *_bullets("Cautions", card.cautions),
-        escape(card.about),
         *_table("", card.verdicts),
+        escape(card.about),
         *_table("### By method", card.methods),
         *_bullets("Under the primary method", card.findings),
+        *_table("### Breakdown", card.breakdown),
         *_table("### Cross-entropy delta", card.cross_entropy),
         *_table("### Contexts", card.contexts),
         *_table("### Matched heads", card.matches),

@@ -9,6 +9,7 @@ import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.dissociation import dissociations
+from circuitaudit.criteria.rules import RULES_VERSION
 from circuitaudit.stages.stage import File, Job, NotInKey, Stage
 from circuitaudit.storage.parquet import FORMAT_VERSION, read_cached, save_table
 from circuitaudit.storage.schema import TABLES, columns, frame
@@ -35,6 +36,7 @@ class Publish(Stage):
             "settings": {"study": self.study, "inputs": self.inputs},
             "models": self.models,
             "failed": self.failed,
+            "rules_version": RULES_VERSION,
             "verified_within": claims.set_index("claim")["verified_within"].dropna().to_dict(),
         }
         # All are written before any takes the place of the last run's.
