@@ -436,7 +436,7 @@ def test_corrections_are_given_only_to_results_of_earlier_rules():
     ("changes", "prompts", "why"),
     [
         ({}, 10, ""),
-        ({}, 9, "it has 9 distinct prompts, and needs 10"),
+        ({}, 9, "it has 9 prompts besides repeats, and needs 10"),
         ({}, 50, ""),
         ({"gap none": 1.0}, 10, ""),
         ({"gap none": 0.999}, 10, "under a quarter of the claim's"),

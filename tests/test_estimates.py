@@ -14,12 +14,16 @@ from circuitaudit.analysis.claim import ClaimAnalysis
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.quantities import specificity
 from circuitaudit.analysis.random_baseline import draw_necessities
+from circuitaudit.analysis.replication import Contexts
 from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scope import Scope
 from circuitaudit.analysis.score_rows import score_rows
 from circuitaudit.analysis.scores import Draws
 from circuitaudit.circuits.parts import Circuit
+from circuitaudit.criteria.judge import judge_claim
+from circuitaudit.criteria.setup import Setup
 from circuitaudit.stages.embeddings import centred_cosines
+from circuitaudit.storage.schema import frame
 from circuitaudit.wording import interval as shown_interval
 from circuitaudit.wording import number
 
@@ -168,6 +172,20 @@ def test_keep_scores_the_correct_rows_and_tests_the_task_on_all():
     assert out.get("necessity", "mean").value == 0.75
     assert out.get("accuracy").value == out.get("kept_share").value == 0.75
     assert out.get("baseline").is_above_zero and not out.does_the_task()
+
+
+def test_keep_may_leave_no_row():
+    sample = sample_of([2, 4, 6], random=[[1]] * 3, baseline={"correct": [0, 0, 0]}, keep=True)
+    judgement = judge_claim(analysed(sample).out, frame("contexts"), Setup(["mean"]))
+    assert judgement.summary == "Untested: the model gets no prompt right."
+
+
+def test_the_same_prompts_under_two_names_are_one_template():
+    prompts = prompts_of([*range(12), *range(3, 15)], template=["a"] * 12 + ["b"] * 12)
+    contexts = Contexts(sample_of([1.0] * 24, prompts), "mean", RESAMPLING)
+    contexts.add_templates()
+    why = contexts.table()["left_out_because"].tolist()
+    assert why == ["", "it has 3 prompts besides repeats, and needs 10"]
 
 
 def test_a_breakdown_gives_each_value_its_rows():

@@ -11,13 +11,13 @@ MOST_SEED_COSINE = 0.9
 def left_out_because(
     estimates: Estimates, scope: str, method: str, prompts: int, claim_gap: float
 ) -> str:
-    """Empty if the context counts. `prompts` is how many distinct ones it scores."""
+    """Empty if the context counts. `prompts` is how many it scores, less the repeats."""
     _, gap = estimates.task_test(scope)
     if not estimates.has_finite_baseline(scope):
         return "the intact model gave no finite score there"
     if prompts < FEWEST_PROMPTS:
-        kind = "prompt" if prompts == estimates.get("gap", scope=scope).n else "distinct prompt"
-        return f"it has {counted(prompts, kind)}, and needs {FEWEST_PROMPTS}"
+        repeats = "" if prompts == estimates.get("gap", scope=scope).n else " besides repeats"
+        return f"it has {counted(prompts, 'prompt')}{repeats}, and needs {FEWEST_PROMPTS}"
     if not estimates.does_the_task(scope):
         return "the model does not do the task there"
     if not for_comparison(gap.value - SMALLEST_GAP_SHARE * claim_gap) >= 0:

@@ -20,17 +20,17 @@ def units(prompts: pd.DataFrame) -> NDArray[np.int64]:
 
 
 def unit_name(prompts: pd.DataFrame) -> str:
-    is_by_prompt = len(np.unique(units(prompts))) == distinct_prompts(prompts)
+    is_by_prompt = len(np.unique(units(prompts))) == len(distinct_prompts(prompts))
     return "prompt" if is_by_prompt else "cluster"
 
 
-def distinct_prompts(prompts: pd.DataFrame) -> int:
-    return len(set(_as_tuples(prompts["tokens"])))
+def distinct_prompts(prompts: pd.DataFrame) -> set[tuple[int, ...]]:
+    return set(_as_tuples(prompts["tokens"]))
 
 
 def shared_prompts(control: pd.DataFrame, task: pd.DataFrame) -> float:
     """The share of a control's distinct prompts that the task has too."""
-    known_tokens = set(_as_tuples(task["tokens"]))
+    known_tokens = distinct_prompts(task)
     known_texts = set(task["prompt"])  # the same text may have BOS in only one of the two
     texts = dict(zip(_as_tuples(control["tokens"]), control["prompt"], strict=True))
     shared = [tokens in known_tokens or text in known_texts for tokens, text in texts.items()]

@@ -18,6 +18,7 @@ class Contexts:
         self._method = method
         self._resampling = resampling
         self._claim_gap = float(gap(claim.baseline).mean())
+        self._in_templates: set[tuple[int, ...]] = set()  # the prompts of those that count
         self._rows: list[dict[str, object]] = []
 
     def add_templates(self) -> None:
@@ -33,7 +34,12 @@ class Contexts:
         scope.add_restorations()
         scope.add_ablations(self._method)
         prompts = distinct_prompts(scope.sample.prompts)
-        return left_out_because(self.out, scope.name, self._method, prompts, self._claim_gap)
+        if axis == "template":  # the same prompts under a second name are no second context
+            prompts -= self._in_templates
+        why = left_out_because(self.out, scope.name, self._method, len(prompts), self._claim_gap)
+        if axis == "template" and not why:
+            self._in_templates |= prompts
+        return why
 
     def enter(
         self,
