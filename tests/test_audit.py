@@ -168,16 +168,14 @@ def test_unequal_pairs_are_dropped_only_on_request_and_counted(model_of, tmp_pat
 
 
 def test_auto_says_when_it_takes_transformer_lens(tmp_path):
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
     model, claim = (
-        tiny.save_model(tmp_path / "m", "llama", rope_parameters=rope),
+        tiny.save_model(tmp_path / "m", "llama", hidden_act="mish"),
         {"methods": ["mean"]},
     )
     tables = tiny_audit(tmp_path, model, claim=claim)
     assert tables["claims"]["backend"][0] == "transformer_lens"
     assert (
-        "does not implement rotary scaling of type linear"
-        in (tmp_path / "results/scorecard.md").read_text()
+        "does not implement the activation mish" in (tmp_path / "results/scorecard.md").read_text()
     )
     assert_same_numbers(
         tables, tiny_audit(tmp_path, model, claim=claim, engine={"backend": "nnsight"}), 1e-2

@@ -143,6 +143,7 @@ def test_both_matrix_products_agree_whichever_this_cpu_prefers(monkeypatch, acti
     generator = torch.Generator().manual_seed(0)
     x, weight, bias = (torch.randn(size, generator=generator) for size in ((5, 8), (8, 12), (12,)))
     expected = layers.ACTIVATIONS[activation](x @ weight + bias)
-    for onednn in (True, False):
+    for onednn, widest in ((True, 8), (True, 0), (False, 8)):
+        monkeypatch.setattr(layers, "WIDEST_PACKED", widest)
         monkeypatch.setattr(layers, "prefers_onednn", lambda _, onednn=onednn: onednn)
         torch.testing.assert_close(layers.Linear(weight.T, bias, activation)(x), expected)

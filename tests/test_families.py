@@ -13,6 +13,7 @@ from circuitaudit.circuits.parts import Circuit, Node
 from circuitaudit.engine import intervention as plan
 from circuitaudit.engine import lens
 from circuitaudit.engine.load import load_backend
+from circuitaudit.engine.readers import DirectEffectChange
 from circuitaudit.errors import AuditError
 from circuitaudit.tasks.prompts import Prompt, Prompts
 from family_models import OPTIONS, OTHERS
@@ -90,6 +91,36 @@ def test_frozen_norms_agree_between_libraries(backend_of, family):
         for name in ("nnsight", "transformer_lens")
     )
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "olmo2"])
+@pytest.mark.parametrize("name", FAST)
+def test_a_head_s_direct_effect_goes_through_the_post_norm(model_of, backend_of, family, name):
+    plain, row = plain_hooks(model_of(family)), PROMPTS.rows[0]
+    block, final, seen = plain.blocks[2], plain.model.model.norm, []
+
+    def keep(value):
+        seen.append(value[0, -1])
+        return value
+
+    for nodes in ([], ["a0.h1"]):
+        before, _ = plain.node_hooks(lambda node, value, nodes=nodes: value * (node not in nodes))
+        plain.run(row.tokens, [*before, (block.self_attn.o_proj, keep), (final, keep)])
+
+    def share(norm, part, whole):
+        """A norm scales each coordinate, and so a part as it does the whole."""
+        return part * norm(whole) / whole
+
+    def effect(heads):
+        out = block.self_attn.o_proj
+        head = (out.weight * heads).chunk(4, dim=1)[3].sum(1)
+        added = share(block.post_attention_layernorm, head, out(heads))
+        logits = plain.model.lm_head(share(final, added, seen[1]))
+        return float(logits[row.answer[0][0]] - logits[row.foil[0][0]])
+
+    knockout = [plan.knockout(Circuit.of([Node(0, 1)]), "zero")]
+    (found,) = tiny.runner(backend_of(family, name), PROMPTS).measure(knockout, DirectEffectChange)
+    assert found[0, 2, 3] == pytest.approx(effect(seen[2]) - effect(seen[0]), rel=0.01)
 
 
 def test_a_model_whose_stream_is_no_sum_is_refused_on_loading(tmp_path):

@@ -102,6 +102,19 @@ def test_two_jobs_never_get_one_gpu(tmp_path):
             assert three == "cuda:1"
 
 
+def test_auto_takes_the_cpu_with_a_note_where_cuda_cannot_start(monkeypatch, caplog):
+    def fail():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.init", fail)
+    with caplog.at_level("INFO", "circuitaudit"), claim_device("auto") as device:
+        assert device == "cpu"
+    assert "too old), so the CPU is used" in caplog.text
+    with pytest.raises(AuditError, match="cannot start"), claim_device("cuda"):
+        pass
+
+
 def test_a_missing_gpu_is_an_error_and_no_fallback():
     with pytest.raises(AuditError, match="cuda:64"), claim_device("cuda:64"):
         pass

@@ -8,7 +8,7 @@ from typing import Any
 from circuitaudit.artifact.places import file_places, named_models
 from circuitaudit.digest import content_digest
 from circuitaudit.errors import AuditError
-from circuitaudit.models.folder import weight_files
+from circuitaudit.models.folder import ADAPTER_CONFIG, weight_files
 from circuitaudit.models.tokenizer import TOKENIZER_FILES
 from circuitaudit.pipeline import paths
 from circuitaudit.pipeline.models import FileDigests, Models
@@ -36,7 +36,7 @@ class RunInputs:
         for spec in named_models(study):
             if spec["revision"]:  # a hub model is pinned, not copied
                 continue
-            name, folder = self._model(spec["name"])
+            name, folder = self._model(spec["name"], self._base_of(spec))
             spec["name"] = f"./models/{name}"
             members |= {f"models/{name}/{file.name}": file for file in _model_files(folder)}
         return members
@@ -48,12 +48,19 @@ class RunInputs:
                 return file
         raise _not_found(written, files)
 
-    def _model(self, written: str) -> tuple[str, Path]:
+    def _base_of(self, spec: dict[str, Any]) -> ModelSpec | None:
+        if not (base := spec.get("base")):
+            return None
+        name = base["name"] if base["revision"] else str(self._model(base["name"], None)[1])
+        return ModelSpec(name=name, revision=base["revision"])
+
+    def _model(self, written: str, base: ModelSpec | None) -> tuple[str, Path]:
         """Its name in the archive, and its folder."""
         recorded = {(model["digest"], model["tokenizer"]) for model in self._provenance["models"]}
-        folders = [place for place in self._places(written) if (place / "config.json").is_file()]
+        config = ADAPTER_CONFIG if base else "config.json"
+        folders = [place for place in self._places(written) if (place / config).is_file()]
         for folder in folders:
-            model = self._models.resolve(ModelSpec(name=str(folder)))
+            model = self._models.resolve(ModelSpec(name=str(folder), base=base))
             if (model.identity, model.tokenizer_digest) in recorded:
                 return f"{model.identity}-{model.tokenizer_digest[:6]}", folder
         raise _not_found(written, folders)
@@ -68,7 +75,7 @@ class RunInputs:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    described = [folder / name for name in ("config.json", *TOKENIZER_FILES)]
+    described = [folder / name for name in ("config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)]
     files = [*described, *folder.glob("*.index.json"), *weight_files(folder)]
     return [file for file in files if file.is_file()]
 

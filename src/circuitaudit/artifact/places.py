@@ -20,5 +20,7 @@ def file_places(study: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def named_models(study: Mapping[str, Any]) -> Iterator[Section]:
-    """A hub model has a revision, and a folder has none."""
-    return (subject["model"] for subject in _subjects(study) if subject["model"]["name"])
+    """A hub model has a revision, and a folder has none. An adapter comes before its base."""
+    for subject in _subjects(study):
+        models = (subject["model"], subject["model"].get("base"))
+        yield from (model for model in models if model and model["name"])

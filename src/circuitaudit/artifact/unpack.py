@@ -11,6 +11,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from circuitaudit.artifact.places import file_places, named_models
 from circuitaudit.digest import content_digest
 from circuitaudit.errors import AuditError
+from circuitaudit.models.folder import ADAPTER_CONFIG
 from circuitaudit.storage import store
 from circuitaudit.study import limits
 from circuitaudit.study.file import load_study
@@ -68,7 +69,8 @@ def contained_environment(directory: Path, study: Mapping[str, Any]) -> dict[str
     """Moves every library's cache into the folder. Models that are here already are linked."""
     hub = directory / "cache" / "hub"
     for model in (model for model in named_models(study) if model["revision"]):
-        found = try_to_load_from_cache(model["name"], "config.json", revision=model["revision"])
+        config = ADAPTER_CONFIG if model.get("base") else "config.json"
+        found = try_to_load_from_cache(model["name"], config, revision=model["revision"])
         for file in Path(found).parent.iterdir() if isinstance(found, str) else []:
             link = hub.joinpath(*file.parts[-4:])
             if link.resolve().is_relative_to(hub.resolve()) and not link.exists():

@@ -122,6 +122,15 @@ class Intact(Protocol):
 
 
 @dataclass(frozen=True)
+class PostNorm:
+    """An RMS norm on all that a layer's attention adds."""
+
+    gain: Tensor
+    epsilon: float
+    projection_bias: Tensor | None
+
+
+@dataclass(frozen=True)
 class DirectPath:
     """The weights between a head's value and the logits."""
 
@@ -129,6 +138,17 @@ class DirectPath:
     final_gain: Tensor
     centred: bool
     unembedding: Tensor  # [vocabulary, width]
+    post_norms: Sequence[PostNorm] = ()  # by layer, in a family that has them
+    logit_cap: float | None = None  # it comes after the path
+
+    def post_norm_factor(self, layer: int, heads: Tensor) -> Tensor | float:
+        """What a layer's post-norm multiplies each head's output by, at these values of them."""
+        if not self.post_norms:
+            return 1.0
+        norm = self.post_norms[layer]
+        added = heads.float() @ self.attention_out[layer].float().T
+        added = added if norm.projection_bias is None else added + norm.projection_bias
+        return norm.gain / (added.square().mean(-1, keepdim=True) + norm.epsilon).sqrt()
 
 
 class Backend(Protocol):

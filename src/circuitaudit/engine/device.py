@@ -1,6 +1,7 @@
 """Chooses a job's device, and keeps two jobs off one GPU."""
 
 import getpass
+import logging
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,15 @@ def claim_device(setting: str) -> Iterator[str]:
         raise AuditError(
             f"engine.device is {setting}, but torch sees {count} GPUs. Set it to auto."
         )
+    if count and (failure := _start_cuda()):
+        if setting != "auto":
+            raise AuditError(
+                f"engine.device is {setting}, but CUDA cannot start ({failure}). Set it to cpu."
+            )
+        logging.getLogger("circuitaudit").info(
+            f"CUDA cannot start ({failure}), so the CPU is used."
+        )
+        count = 0
     if not count or ":" in setting:
         yield setting if count else "cpu"
         return
@@ -30,6 +40,15 @@ def claim_device(setting: str) -> Iterator[str]:
     gpus = {f"cuda:{n}": str(torch.cuda.get_device_properties(n).uuid) for n in range(count)}
     with first_free(gpus, Path(tempfile.gettempdir())) as device:
         yield device
+
+
+def _start_cuda() -> str:
+    """Why it cannot start, or nothing. GPUs are counted even where the driver does not fit."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    return ""
 
 
 @contextmanager

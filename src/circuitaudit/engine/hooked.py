@@ -19,6 +19,7 @@ from circuitaudit.engine.backend import (
 )
 from circuitaudit.engine.sum_check import TOLERANCES, probe_tokens
 from circuitaudit.engine.taps import HookedIntact, record
+from circuitaudit.engine.transformer import soft_cap
 from circuitaudit.errors import AuditError
 from circuitaudit.models.shape import Shape
 
@@ -97,11 +98,14 @@ class HookedBackend(ABC):
         logits, seen = self.forward(tokens, {}, keep, last=tokens.shape[1])
         ids = tokens[0].to(logits.device)
         unembedded = seen["final_normed", 0].float() @ path.unembedding[ids].float().T
+        unembedded = soft_cap(unembedded, path.logit_cap)
         pairs = [(unembedded, logits[..., ids]), (seen[ends[0]], seen[ends[1]])]
         for layer, weight in enumerate(path.attention_out):
-            pairs.append(
-                (seen["heads", layer].float() @ weight.float().T, seen["attention", layer])
-            )
+            heads = seen["heads", layer].float()
+            added = heads @ weight.float().T
+            if path.post_norms and (bias := path.post_norms[layer].projection_bias) is not None:
+                added = added + bias
+            pairs.append((added * path.post_norm_factor(layer, heads), seen["attention", layer]))
         tolerance = 10 * TOLERANCES[self.dtype]
         for ours, theirs in pairs:
             ours, theirs = ours.float().diff(dim=1), theirs.float().diff(dim=1)

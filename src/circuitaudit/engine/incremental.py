@@ -13,6 +13,7 @@ from circuitaudit.engine.backend import (
     DirectPath,
     Index,
     Mask,
+    PostNorm,
     Site,
     Tables,
     Tap,
@@ -72,7 +73,11 @@ class IncrementalBackend:
 
     def direct_path(self) -> DirectPath | None:
         model, norm = self.model, self.model.final_norm
-        if model.architecture.layout.attention_post_norm or model.architecture.logit_cap:
-            return None
         outs = [block.attention_out.weight for block in model.blocks]
-        return DirectPath(outs, norm.gain, norm.centred, model.unembedding)
+        post_norms = [
+            PostNorm(post_norm.gain, post_norm.epsilon, block.attention_out.bias)
+            for block in model.blocks
+            if (post_norm := block.attention_post_norm)
+        ]
+        cap = model.architecture.logit_cap
+        return DirectPath(outs, norm.gain, norm.centred, model.unembedding, post_norms, cap)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from circuitaudit.engine.backend import Site
+from circuitaudit.models.sizes import WIDEST_PACKED
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -19,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 # oneDNN's names for the same functions, which it applies inside the product.
 FUSED = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
 TYPICAL_ROWS = 256
+UPCAST_ROWS = 768
 ALL = slice(None)
 
 
@@ -47,15 +49,26 @@ class Linear:
 
     @cached_property
     def _packed(self) -> Tensor:
+        if min(self.weight.shape) > WIDEST_PACKED:
+            return self.weight.contiguous()
         return torch.ops.mkldnn._reorder_linear_weight(self.weight, TYPICAL_ROWS)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
         if not self._onednn or not x.numel() or x.requires_grad:  # oneDNN's has no gradient
-            return ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias)).float()
+            return ACTIVATIONS[self.activation](self._plain_product(x)).float()
         name, variant = FUSED.get(self.activation, (self.activation, ""))
         product = torch.ops.mkldnn._linear_pointwise
         return product(x.contiguous(), self._packed, self.bias, name, [], variant).float()
+
+    def _plain_product(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32 or x.device.type != "cpu" or x.requires_grad:
+            return F.linear(x, self.weight, self.bias)
+        # This CPU has no bfloat16 instructions, and torch's emulation is far slower than float32.
+        wide = x.float()
+        slices = self.weight.split(UPCAST_ROWS)
+        product = torch.cat([F.linear(wide, rows.float()) for rows in slices], dim=-1)
+        return (product if self.bias is None else product + self.bias).to(x.dtype)
 
 
 class Norm:

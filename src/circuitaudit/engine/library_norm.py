@@ -12,7 +12,7 @@ class LibraryNorm:
     def __init__(self, module: Any, layout: Layout) -> None:
         self.gain = at_least_float32(module.weight) + layout.gain_offset
         self._bias = getattr(module, "bias", None)
-        self._epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        self.epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
         self._is_centred = not layout.rms_norm
 
     def centre(self, x: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ class LibraryNorm:
         return x - x.mean(-1, keepdim=True) if self._is_centred else x
 
     def scale(self, x: Tensor) -> Tensor:
-        return (self.centre(x).square().mean(-1, keepdim=True) + self._epsilon).sqrt()
+        return (self.centre(x).square().mean(-1, keepdim=True) + self.epsilon).sqrt()
 
     def affine(self, normalized: Tensor) -> Tensor:
         scaled = normalized * self.gain

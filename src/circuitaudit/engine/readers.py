@@ -220,8 +220,15 @@ class DirectEffectChange(Reader):
         towards = towards * path.final_gain.float() / full.final_scale
         if path.centred:
             towards = towards - towards.mean(-1, keepdim=True)
-        per_value = torch.stack([towards @ weight.float() for weight in path.attention_out], 1)
-        change = (edited.heads.float() - full.heads.float()) * per_value
+
+        def pushes(heads: Tensor) -> Tensor:
+            per_value = [
+                (towards * path.post_norm_factor(layer, heads[:, layer])) @ weight.float()
+                for layer, weight in enumerate(path.attention_out)
+            ]
+            return heads.float() * torch.stack(per_value, 1)
+
+        change = pushes(edited.heads) - pushes(full.heads)
         effects = change.unflatten(-1, (shape.heads, -1)).sum(-1)
         is_long = torch.tensor([any(row.continuations) for row in rows], device=device)
         return effects.masked_fill(is_long[:, None, None], torch.nan)

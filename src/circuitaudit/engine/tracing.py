@@ -9,7 +9,7 @@ import nnsight
 import torch
 from torch import Tensor
 
-from circuitaudit.engine.backend import DirectPath, Edit, Site, Tap
+from circuitaudit.engine.backend import DirectPath, Edit, PostNorm, Site, Tap
 from circuitaudit.engine.dense_edges import DenseEdges, ungrouped_attention
 from circuitaudit.engine.hooked import HookedBackend, unchanged
 from circuitaudit.engine.library_norm import LibraryNorm
@@ -146,12 +146,22 @@ class NnsightBackend(HookedBackend):
 
     def _direct_path(self) -> DirectPath:
         layout = self.layout
-        outs = [attrgetter(layout.attention_out)(block).weight for block in self._blocks]
+        outs = [attrgetter(layout.attention_out)(block) for block in self._blocks]
+        post_norms = []
+        if layout.attention_post_norm:
+            for block, out in zip(self._blocks, outs, strict=True):
+                norm = LibraryNorm(attrgetter(layout.attention_post_norm)(block), layout)
+                post_norms.append(PostNorm(norm.gain, norm.epsilon, out.bias))
+        is_gemma = self.shape.model_type.startswith("gemma")
         return DirectPath(
-            [weight.T if layout.transposed else weight for weight in outs],
+            [out.weight.T if layout.transposed else out.weight for out in outs],
             LibraryNorm(self.model.get_submodule(self._norms[-1]), layout).gain,
             centred=not layout.rms_norm,
             unembedding=self.model.get_output_embeddings().weight,
+            post_norms=post_norms,
+            logit_cap=getattr(self.model.config, "final_logit_softcapping", None)
+            if is_gemma
+            else None,
         )
 
     def edge_taps(self, edit: Edit, scales: list[Tensor] | None) -> dict[Site, Tap]:

@@ -28,13 +28,16 @@ class _Weights:
     ) -> None:
         self.architecture, self.device, self.dtype = architecture, device, dtype
         base = architecture.layout.base
-        self.left = {name.removeprefix(f"{base}."): tensor for name, tensor in tensors.items()}
+        self._tensors = tensors  # each may be read only when it is looked up
+        self.left = {name.removeprefix(f"{base}."): name for name in tensors}
 
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self.left:
             raise AuditError(f"the model's weights lack {name}. Do they match its config.json?")
         # Rounded to the study's dtype first, as the libraries do.
-        return self.left.pop(name).to(self.device, self.dtype).to(dtype or self.dtype)
+        return (
+            self._tensors[self.left.pop(name)].to(self.device, self.dtype).to(dtype or self.dtype)
+        )
 
     def bias(self, module: str, dtype: torch.dtype | None = None) -> Tensor | None:
         return self.take(f"{module}.bias", dtype) if f"{module}.bias" in self.left else None

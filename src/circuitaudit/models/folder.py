@@ -1,12 +1,15 @@
 """The files of a model folder, as `save_pretrained` or the hub's cache lays them out."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from circuitaudit.errors import AuditError
 
 WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+ADAPTER_FORMATS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -19,14 +22,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_stamps(folder: Path) -> list[list[int]]:
-    """The size and time of each weight file."""
-    return [[file.stat().st_size, file.stat().st_mtime_ns] for file in weight_files(folder)]
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def weight_formats(folder: Path) -> tuple[str, ...]:
+    return ADAPTER_FORMATS if is_adapter(folder) else WEIGHT_FORMATS
+
+
+def has_whole_weights(names: Iterable[str]) -> bool:
+    return any(name.removesuffix(".index.json") in WEIGHT_FORMATS for name in names)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Empty unless all of them are there."""
-    for name in WEIGHT_FORMATS:
+    for name in weight_formats(folder):
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():

@@ -10,22 +10,53 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from circuitaudit.errors import AuditError
-from circuitaudit.models.folder import WEIGHT_FORMATS, weight_files
+from circuitaudit.models.folder import (
+    ADAPTER_CONFIG,
+    has_whole_weights,
+    weight_files,
+    weight_formats,
+)
+from circuitaudit.models.sizes import WeightSizes, sizes_of
 from circuitaudit.models.tokenizer import TOKENIZER_FILES
 
 
 def fetch_description(name: str, revision: str | None) -> Path:
     """The snapshot folder, named by its commit, with the config and the tokenizer in it."""
     with _explained(name, revision):
-        folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
+        try:
+            folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
+        except errors.EntryNotFoundError:
+            folder = Path(hub.hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
+        wanted = list(TOKENIZER_FILES)
+        if not weight_files(folder) and _holds_only_an_adapter(name, folder.name):
+            wanted.append(ADAPTER_CONFIG)
         with disable_progress_bars():
-            hub.snapshot_download(name, revision=folder.name, allow_patterns=list(TOKENIZER_FILES))
+            hub.snapshot_download(name, revision=folder.name, allow_patterns=wanted)
     return folder
+
+
+def _holds_only_an_adapter(name: str, commit: str) -> bool:
+    """Some tools save the base model's config.json beside an adapter."""
+    try:
+        files = hub.list_repo_files(name, revision=commit)
+    except Exception:  # offline: the download of the weights will say so
+        return False
+    return ADAPTER_CONFIG in files and not has_whole_weights(files)
+
+
+def sizes_on_hub(name: str, commit: str) -> WeightSizes | None:
+    """Reads the headers alone. None if there are no safetensors files, or no connection."""
+    try:
+        with disable_progress_bars():
+            files = hub.get_safetensors_metadata(name, revision=commit).files_metadata.values()
+    except Exception:  # the HTTP client's own errors share no base with the hub's
+        return None
+    return sizes_of((t.dtype, t.shape) for file in files for t in file.tensors.values())
 
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Completes a snapshot folder, in the first format that the repository has."""
-    for weights in WEIGHT_FORMATS:
+    for weights in weight_formats(folder):
         if not weight_files(folder):
             stem, suffix = weights.split(".")
             patterns = [weights, f"{weights}.index.json", f"{stem}-*-of-*.{suffix}"]
@@ -34,7 +65,8 @@ def fetch_weights(name: str, folder: Path) -> None:
     if not weight_files(folder):
         raise AuditError(
             f"the weights of {name} could not be downloaded. Check the connection, and that the "
-            f"repository has {' or '.join(WEIGHT_FORMATS)}; then run the same command again."
+            f"repository has {' or '.join(weight_formats(folder))}; then run the same "
+            "command again."
         )
 
 

@@ -114,6 +114,7 @@ def _described_models(resolved: ResolvedStudy) -> list[dict[str, Any]]:
     models: list[Model] = []
     for claim in resolved.claims:
         models += [claim.subject.model, *(replica.subject.model for replica in claim.replicas)]
+    models += [model.base for model in models if model.base]
     return [
         {
             "name": model.label,

@@ -55,7 +55,7 @@ class Dataset:
         engine = self.study.engine
         backend = backend or self.backend
         libraries = () if backend == "incremental" else ("transformers", backend)
-        source, folder = self._weights
+        (source, folder), (adapter_source, adapter_folder) = self._weights
         return ModelSetup(
             identity=self.model.identity,
             source=source,
@@ -63,25 +63,33 @@ class Dataset:
             dtype=engine.dtype,
             versions=versions_of("torch", *libraries),
             folder=folder,
+            adapter_source=adapter_source,
+            adapter_folder=adapter_folder,
             stamps=self.model.stamps,
             device=engine.device,
             batch_tokens=engine.batch_tokens,
         )
 
     @cached_property
-    def _weights(self) -> tuple[str | None, str]:
+    def _weights(self) -> tuple[tuple[str | None, str], tuple[str | None, str | None]]:
+        """Those of the whole model, and those of its adapter."""
+        if self.model.base:
+            return self._provided(self.model.base), self._provided(self.model)
+        return self._provided(self.model), (None, None)
+
+    def _provided(self, model: Model) -> tuple[str | None, str]:
         """The output of the job that provides the weights, if one must, and their folder."""
-        spec = self.model.spec
+        spec = model.spec
         if spec.toy:
             train = Train(recipe=spec.toy, seed=spec.seed, versions=versions_of("torch"))
             job = self.graph.add(train, f"toy model, seed {spec.seed}", resources.TRAINING_JOB)
             trained = job.outputs["checkpoints"]
             return trained, f"{trained}/step{spec.step}"
-        folder = str(self.model.folder)
+        folder = str(model.folder)
         if not (spec.name and spec.revision):
             return None, folder
         fetch = Fetch(name=spec.name, revision=spec.revision, folder=folder)
-        return self.graph.add(fetch, self.model.label).outputs["receipt"], folder
+        return self.graph.add(fetch, model.label).outputs["receipt"], folder
 
     @cached_property
     def prompts(self) -> str:

@@ -83,7 +83,7 @@ class Inputs:
 
         def prompt_set(prompts: Prompts, label: str, counterfactual: str | None) -> PromptSet:
             source = PromptSource(
-                tokenizer=model.folder,
+                tokenizer=model.tokenizer_folder,
                 shape=model.shape,
                 most=self._most,
                 task=located,
@@ -109,7 +109,7 @@ class Inputs:
             prompts = load_corpus(path, self._models.tokenizer(model), model.shape, self._most)
             self._folder.record(file)
             source = PromptSource(
-                tokenizer=model.folder, shape=model.shape, most=self._most, corpus=path
+                tokenizer=model.tokenizer_folder, shape=model.shape, most=self._most, corpus=path
             )
             return self._prompt_set(prompts, path.stem, source, model)
 

@@ -3,23 +3,33 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from circuitaudit.digest import content_digest, digest
 from circuitaudit.errors import AuditError
 from circuitaudit.models import toy
+from circuitaudit.models.adapter import read_adapter
 from circuitaudit.models.architecture import UnsupportedError, read_architecture
+from circuitaudit.models.auto_tokenizer import VOCABULARY_FILES
 from circuitaudit.models.families import LAYOUTS
-from circuitaudit.models.folder import WEIGHT_FORMATS, read_json, weight_files, weight_stamps
-from circuitaudit.models.hub import fetch_description
+from circuitaudit.models.folder import (
+    ADAPTER_CONFIG,
+    has_whole_weights,
+    is_adapter,
+    read_json,
+    weight_files,
+    weight_formats,
+)
+from circuitaudit.models.hub import fetch_description, sizes_on_hub
 from circuitaudit.models.shape import Shape, read_shape
+from circuitaudit.models.sizes import WeightSizes, sizes_in_folder
+from circuitaudit.models.stamps import Stamps, take_stamps
 from circuitaudit.models.tokenizer import TOKENIZER_FILES, Tokenizer
 from circuitaudit.storage import store
 from circuitaudit.study.model import ModelSpec
 
-PLAIN_TYPES = ("gpt2", "gpt_neox", "llama", "qwen2")
 STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d+)")
 REMEMBERED_BYTES = 8 * 1024**2  # smaller files are hashed every time
 
@@ -32,7 +42,15 @@ class Model:
     shape: Shape
     unsupported: str  # what keeps the incremental backend from running it
     tokenizer_digest: str
-    stamps: list[list[int]] | None = field(default=None, compare=False)  # of a folder's weights
+    sizes: WeightSizes = field(compare=False)
+    stamps: Stamps = field(default_factory=dict, compare=False)
+    base: "Model | None" = None  # of an adapter
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        if self.base and self.folder and not _has_vocabulary(self.folder):
+            return self.base.folder
+        return self.folder
 
     @property
     def label(self) -> str:
@@ -109,13 +127,13 @@ class Models:
         key = model.tokenizer_digest, model.shape.model_type  # which chooses the tokenizer's class
         if key not in self._tokenizers:
             self._tokenizers[key] = (
-                Tokenizer.load(model.folder)
-                if model.folder
+                Tokenizer.load(model.tokenizer_folder)
+                if model.tokenizer_folder
                 else Tokenizer(toy.toy_tokenizer(), bos=None)
             )
         return self._tokenizers[key]
 
-    def _named(self, spec: ModelSpec) -> Model:
+    def _named(self, spec: ModelSpec, may_be_adapter: bool = True) -> Model:
         name = spec.name or ""
         folder = (self._base / Path(name).expanduser()).resolve()
         is_local = folder.is_dir()
@@ -129,24 +147,91 @@ class Models:
             folder = fetch_description(name, spec.revision)
             is_branch = spec.revision not in (None, "main", folder.name)
             label = f"{name}@{spec.revision}" if is_branch else name
-        config = read_json(folder / "config.json")
-        shape = read_shape(config)
-        stamps = weight_stamps(folder) if is_local else None
-        identity = self._folder_identity(folder, config) if is_local else digest(name, folder.name)
         found = STEP.search(label)
         step = int(found[1]) if found and spec.step is None else spec.step
         revision = None if is_local else folder.name
         pinned = spec.model_copy(
             update={"revision": revision, "step": step, "label": spec.label or label}
         )
-        files = [folder / file for file in TOKENIZER_FILES if (folder / file).is_file()]
-        tokenizer = digest([content_digest(file) for file in files], config.get("bos_token_id"))
-        return Model(pinned, identity, folder, shape, _unsupported(config), tokenizer, stamps)
+        stamps = take_stamps(folder, is_local)  # before any of the files is read
+        if is_adapter(folder):
+            if not may_be_adapter:
+                raise AuditError(f"{name} is itself an adapter.")
+            return self._adapted(pinned, folder, stamps)
+        if spec.base:
+            raise AuditError(f"{name} is a whole model, not an adapter. Remove `base`.")
+        config = read_json(folder / "config.json")
+        shape = read_shape(config)
+        return Model(
+            spec=pinned,
+            identity=digest(config, self._weights_identity(pinned, folder)),
+            folder=folder,
+            shape=shape,
+            unsupported=_unsupported(config),
+            tokenizer_digest=digest(_tokenizer_contents(folder), config.get("bos_token_id")),
+            sizes=_sizes(pinned, folder, shape),
+            stamps=stamps,
+        )
 
-    def _folder_identity(self, folder: Path, config: dict[str, Any]) -> str:
+    def _adapted(self, spec: ModelSpec, folder: Path, stamps: Stamps) -> Model:
+        if has_whole_weights(file.name for file in folder.iterdir()):
+            raise AuditError(
+                f"{folder} holds both a whole model and an adapter. Name a folder with one of them."
+            )
+        adapter = read_adapter(folder)
+        if not (spec.base or adapter.base):
+            raise AuditError(f"the adapter {spec.name} names no base model. Give it as `base`.")
+        named = spec.base or ModelSpec(name=adapter.base, revision=adapter.base_revision)
+        try:
+            if named.toy:
+                raise AuditError("a toy model takes no adapter.")
+            base = self._named(named, may_be_adapter=False)
+        except AuditError as error:
+            raise AuditError(
+                f"the base of the adapter {spec.name}: {error} To use another base, write "
+                f"`model: {{name: {spec.name}, base: NAME}}`."
+            ) from None
+        settings = read_json(folder / ADAPTER_CONFIG)
+        has_tokenizer = _has_vocabulary(folder)
+        return replace(
+            base,
+            spec=spec.model_copy(update={"base": base.spec}),
+            identity=digest(base.identity, settings, self._weights_identity(spec, folder)),
+            folder=folder,
+            tokenizer_digest=(
+                digest(_tokenizer_contents(folder)) if has_tokenizer else base.tokenizer_digest
+            ),
+            stamps=base.stamps | stamps,
+            base=base,
+        )
+
+    def _weights_identity(self, spec: ModelSpec, folder: Path) -> list[str]:
+        if spec.name and spec.revision:
+            return [spec.name, spec.revision]
         if not (weights := weight_files(folder)):
-            raise AuditError(f"{folder} has no {' or '.join(WEIGHT_FORMATS)}, or lacks a shard.")
-        return digest(config, [self._digests.of(w) if self._digests else str(w) for w in weights])
+            formats = " or ".join(weight_formats(folder))
+            raise AuditError(f"{folder} has no {formats}, or lacks a shard.")
+        return [self._digests.of(file) if self._digests else str(file) for file in weights]
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+def _tokenizer_contents(folder: Path) -> list[str]:
+    files = (folder / name for name in TOKENIZER_FILES)
+    return [content_digest(file) for file in files if file.is_file()]
+
+
+def _sizes(spec: ModelSpec, folder: Path, shape: Shape) -> WeightSizes:
+    """From the config only where no header can be read."""
+    if spec.name and spec.revision and not weight_files(folder):
+        return sizes_on_hub(spec.name, spec.revision) or _estimated_sizes(shape)
+    return sizes_in_folder(folder) or _estimated_sizes(shape)
+
+
+def _estimated_sizes(shape: Shape) -> WeightSizes:
+    return WeightSizes(shape.weights, 4 * shape.weights)
 
 
 def _toy(spec: ModelSpec) -> Model:
@@ -158,15 +243,13 @@ def _toy(spec: ModelSpec) -> Model:
     label = spec.label or f"toy-seed{spec.seed}-step{step}"
     pinned = spec.model_copy(update={"step": step, "label": label})
     shape, tokenizer = read_shape(toy.CONFIG), digest(toy.toy_tokenizer().get_vocab())
-    return Model(pinned, digest(spec.toy, spec.seed, step), None, shape, "", tokenizer)
+    identity = digest(spec.toy, spec.seed, step)
+    return Model(pinned, identity, None, shape, "", tokenizer, _estimated_sizes(shape))
 
 
 def _unsupported(config: dict[str, Any]) -> str:
     try:
-        architecture = read_architecture(config)
+        read_architecture(config)
     except UnsupportedError as error:
         return str(error)
-    kind = architecture.shape.model_type
-    scaling = (architecture.rope or {}).get("rope_type")
-    is_plain = scaling in (None, "default", "llama3") and not any(architecture.windows)
-    return "" if is_plain and kind in PLAIN_TYPES else f"the model type {kind}"
+    return ""

@@ -43,7 +43,8 @@ class Activations(ModelStage):
             save_file(tensors, partial)
         del runner, tensors
         is_first = self.rows[0] == 0
-        weights = fingerprint(read_weights(self.model.checked_folder())) if is_first else ""
+        folder, adapter = self.model.checked_folder(), self.model.adapter
+        weights = fingerprint(read_weights(folder, adapter)) if is_first else ""
         job.write_tables(scores=score_table(scores, range(*self.rows)).assign(weights=weights))
 
 

@@ -1,6 +1,5 @@
 """Compares the seeds' token embeddings, which tell a new seed from a fine-tune or a checkpoint."""
 
-import re
 from typing import TYPE_CHECKING, Self
 
 import pandas as pd
@@ -15,9 +14,6 @@ if TYPE_CHECKING:
 
     from circuitaudit.pipeline.claim_plan import ClaimPlan
 
-EMBEDDING = re.compile(
-    r"\b(wte|embed_in|embed_tokens|tokens_embed|(word|tok)_embeddings?)\.weight$"
-)
 ROWS_AT_A_TIME = 1024
 
 
@@ -72,13 +68,14 @@ def centred_cosines(matrices: list["Tensor"]) -> Values:
 
 
 def _embedding(model: ModelSetup) -> "Tensor":
-    from circuitaudit.engine.weights import read_weights
+    from circuitaudit.engine.weights import EMBEDDING, read_weights
 
     folder = model.checked_folder()
-    tables = [tensor for name, tensor in read_weights(folder).items() if EMBEDDING.search(name)]
-    if not tables:
+    weights = read_weights(folder, model.adapter)
+    names = list(filter(EMBEDDING.search, weights))
+    if not names:
         raise AuditError(
             f"no token embeddings were found among the weights in {folder}, so it cannot be shown "
             "to be a separate seed. Remove the claim's `seeds`."
         )
-    return tables[0]
+    return weights[names[0]]

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.engine.intervention import Intervention
-from circuitaudit.errors import AuditError
-from circuitaudit.models.folder import weight_stamps
 from circuitaudit.models.shape import Shape
+from circuitaudit.models.stamps import Stamps, check_stamps
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.stage import File, Job, NotInKey, Record, Stage
 from circuitaudit.storage import store
@@ -36,20 +35,22 @@ class ModelSetup(Record):
     dtype: str
     versions: dict[str, str | None]
     folder: Annotated[str, NotInKey]
-    stamps: Annotated[list[list[int]] | None, NotInKey]  # of a user's folder, when it was digested
+    adapter_source: File | None
+    adapter_folder: Annotated[str | None, NotInKey]
+    stamps: Annotated[Stamps, NotInKey]  # of its files, when they were digested
     device: Annotated[str, NotInKey]
     batch_tokens: Annotated[int, NotInKey]
 
+    @property
+    def adapter(self) -> Path | None:
+        return Path(self.adapter_folder) if self.adapter_folder else None
+
     def checked_folder(self) -> Path:
-        """The model's folder, if it still holds what `identity` stands for."""
-        if self.source:
-            store.verified(self.source)
-        folder = Path(self.folder)
-        if self.stamps is not None and self.stamps != weight_stamps(folder):
-            raise AuditError(
-                f"the model in {folder} changed during the run. Run the same command again."
-            )
-        return folder
+        """The folder of its whole weights, if its files still are what `identity` stands for."""
+        for source in filter(None, (self.source, self.adapter_source)):
+            store.verified(source)
+        check_stamps(self.stamps)
+        return Path(self.folder)
 
 
 class ModelStage(Stage):

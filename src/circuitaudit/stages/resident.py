@@ -41,7 +41,7 @@ class Resident:
             self.clear()
         device = self.device(model.device)
         print(f"Loading {folder}: {model.backend} on {device} in {model.dtype}", flush=True)
-        backend = load_backend(model.backend, folder, device, model.dtype)
+        backend = load_backend(model.backend, folder, device, model.dtype, model.adapter)
         model.checked_folder()  # it may have changed while it was read
         self._weights = weights
         self._backends[loading] = backend

@@ -10,6 +10,7 @@ from circuitaudit.study.section import Count, Positive, Section
 class ModelSpec(Section):
     name: str | None = None
     revision: str | None = None
+    base: "ModelSpec | None" = None  # for an adapter, in place of the one that it names
     toy: Literal["induction"] | None = None
     seed: Count = 0
     step: Count | None = None
@@ -22,7 +23,7 @@ class ModelSpec(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._exactly_one("name", "toy")
-        return self._only_with("name", "revision")._only_with("toy", "seed")
+        return self._only_with("name", "revision", "base")._only_with("toy", "seed")
 
 
 class Engine(Section):
