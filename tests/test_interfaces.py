@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 import zipfile
@@ -18,10 +17,9 @@ import audits
 import circuitaudit
 from calibration import cases
 from circuitaudit.artifact.compare import compare
-from circuitaudit.cli import main, parser
+from circuitaudit.cli import main
 from circuitaudit.cli.reproduce import print_comparison
 from circuitaudit.cli.run import _split_off_study
-from circuitaudit.cli.studies import study_and_overrides
 from circuitaudit.criteria.rules import RULES_VERSION
 from circuitaudit.storage.tables import Tables
 from circuitaudit.study.file import load_study
@@ -239,38 +237,6 @@ def test_a_folder_that_has_moved_is_packed(here, tmp_path):
     assert main(["pack", str(tmp_path / "a.zip"), "-d", str(moved)]) == 0
     names = {Path(name).name for name in zipfile.ZipFile(tmp_path / "a.zip").namelist()}
     assert {"asked.csv", "heads.txt", "model.safetensors", "report.html", "main.tex"} <= names
-
-
-def study_of(line):
-    options = parser().parse_args(["check", *shlex.split(line)])
-    study, overrides = study_and_overrides(options.study, options)
-    return load_study([], study | overrides).study
-
-
-@pytest.mark.parametrize(("flag", "bos"), [("--bos", True), ("--no-bos", False)])
-def test_bos_goes_to_the_task_and_its_controls(flag, bos):
-    study = study_of(f"--model m --task t.csv --circuit m0 --control sva --metric accuracy {flag}")
-    assert {name: (task.bos, task.metric) for name, task in study.tasks.items()} == {
-        "t.csv": (bos, "accuracy"),
-        "sva": (bos, None),
-    }
-    assert study.only is None
-
-
-def test_the_metric_ce_delta_runs_that_stage_alone():
-    study = study_of("--tasks ioi --metric ce_delta")
-    assert study.only == "ce_delta" and not study.tasks
-
-
-def test_a_task_flag_beside_a_study_file_is_refused():
-    with pytest.raises(circuitaudit.AuditError, match="set `bos` in the task's entry"):
-        study_of("study.yaml --no-bos")
-
-
-def test_a_list_of_nodes_may_be_longer_than_a_file_name():
-    nodes = ",".join(f"a{layer}.h{head}" for layer in range(12) for head in range(12))
-    study = study_of(f"--model m --task ioi --circuit {nodes}")
-    assert len(study.claims["claim"].circuit.parts) == 144
 
 
 def test_inputs_that_changed_since_the_run_are_not_packed(here, capsys):

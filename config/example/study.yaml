@@ -6,8 +6,9 @@ tasks:
   giving:
     file: prompts.csv
     held_out: true  # the circuit was not found on these prompts
-    # bos: false
-    # metric: logit_diff  # or prob_diff, answer_prob, accuracy
+    # chat: true  # for an instruction-tuned model
+    # align: true  # if a prompt and its counterfactual differ in length
+    # metric: logit_diff  # or mean_logit_diff, prob_diff, answer_prob, accuracy, kl
 
 claims:
   s_inhibition:
@@ -19,6 +20,7 @@ claims:
       - task: sva
         related_because: Agreement also tracks the sentence's subject, but copies no name.
     methods: [mean, resample]  # the first gives the verdicts; the default adds zero
+    random_prompts: 12  # for each random circuit; all of them would take longer
     # random_circuits: 30
     # replicas: {seeds: [MODEL], checkpoints: [MODEL]}  # for consistency
     # evidence: [per_prompt, completeness, minimality, hypothesis_tests]

@@ -9,12 +9,16 @@ import pandas as pd
 
 from circuitaudit.errors import AuditError, suggest
 from circuitaudit.locations import results_folder
+from circuitaudit.pipeline.in_memory import with_files
 from circuitaudit.pipeline.launch import launch
 from circuitaudit.report.markdown import scorecard_markdown
 from circuitaudit.storage.schema import TABLES
 from circuitaudit.storage.tables import Tables
+from circuitaudit.study.study import Study
 
 PathLike = str | os.PathLike[str]
+Task = PathLike | pd.DataFrame | Mapping[str, Any]
+STUDY_KEYS = set(Study.model_fields) - {"claims"}
 
 
 class Results:
@@ -64,9 +68,10 @@ def audit(
 ) -> Results:
     """Runs a study, given as a file or as its content, and writes to `directory`/results.
 
+    In its content, a DataFrame may stand for a prompt file.
     Raises AuditError on bad input, or if a claim fails; `load` then gives the other claims.
     """
-    source = dict(study) if isinstance(study, Mapping) else Path(study)
+    source = with_files(study, Path(directory)) if isinstance(study, Mapping) else Path(study)
     if isinstance(source, dict):
         if source.get("only"):
             raise AuditError("`only` gives no scorecard. Use `circuitaudit run --metric ce_delta`.")
@@ -80,20 +85,46 @@ def audit(
 
 def audit_claim(
     model: PathLike | Mapping[str, Any],
-    task: PathLike | Mapping[str, Any],
+    task: Task,
     circuit: PathLike | Sequence[Any] | Mapping[str, Any],
     *,
     directory: PathLike = ".",
     cores: int | None = None,
     **options: Any,
 ) -> Results:
-    """Audits one claim, named `claim`. `options` are a claim's other keys, such as `controls`.
+    """Audits one claim, named `claim`.
 
-    A mapping for `task` has the keys of an entry under a study's `tasks`.
+    A task, here and in `controls`, is a name, a file, a DataFrame of prompts, or a mapping with
+    the keys of an entry under a study's `tasks`. `options` are the claim's other keys, such as
+    `methods`, or the study's, such as `quick`.
     """
-    tasks = {"task": task} if isinstance(task, Mapping) else {}
-    claim = {"model": model, "task": "task" if tasks else task, "circuit": circuit} | options
-    return audit({"tasks": tasks, "claims": {"claim": claim}}, directory=directory, cores=cores)
+    study = {key: options.pop(key) for key in list(options) if key in STUDY_KEYS}
+    tasks = dict(study.get("tasks", {}))
+    claim = {"model": model, "task": _named(task, "task", tasks), "circuit": circuit} | options
+    if "controls" in options:
+        controls = options["controls"]
+        claim["controls"] = [
+            _control(control, f"control{number}", tasks)
+            for number, control in enumerate(
+                controls if isinstance(controls, list | tuple) else [controls], 1
+            )
+        ]
+    study |= {"tasks": tasks, "claims": {"claim": claim}}
+    return audit(study, directory=directory, cores=cores)
+
+
+def _named(task: Task, name: str, tasks: dict[str, Any]) -> PathLike:
+    """A task that has no name yet is entered in `tasks`."""
+    if not isinstance(task, Mapping | pd.DataFrame):
+        return task
+    tasks[name] = task
+    return name
+
+
+def _control(control: Task, name: str, tasks: dict[str, Any]) -> Any:
+    if isinstance(control, Mapping) and "task" in control:
+        return {**control, "task": _named(control["task"], name, tasks)}
+    return _named(control, name, tasks)
 
 
 def load(directory: PathLike = ".") -> Results:

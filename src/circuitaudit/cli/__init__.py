@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 
-from circuitaudit.cli.flags import add_study_flags
+from circuitaudit.cli.flags import add_claim_flags, add_study_flags
 from circuitaudit.errors import AuditError, explain
 from circuitaudit.pipeline.launch import BAD_INPUT, INTERRUPTED
 
@@ -51,8 +51,10 @@ def parser() -> argparse.ArgumentParser:
     )
     add_study_flags(run)
 
-    init = command("init", "Write a commented study that runs, with its prompt file.")
+    init = command("init", "Write a study: an example that runs, or the one that flags describe.")
     init.add_argument("path", nargs="?", type=Path, default=Path(), help="a folder or a .yaml file")
+    add_claim_flags(init)
+    init.set_defaults(quick=False)
 
     check = command("check", "Validate a study without loading weights, and show its work.")
     check.add_argument("study", nargs="?", type=Path, help=STUDY)

@@ -11,6 +11,7 @@ from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.pipeline import remarks
 from circuitaudit.pipeline.build import ResolvedStudy, build_plan, resolve
 from circuitaudit.pipeline.claims import ResolvedClaim
+from circuitaudit.report.parts import described
 from circuitaudit.report.terminal import new_console, plain
 from circuitaudit.study.file import load_study
 from circuitaudit.tasks.prompts import Choice, Prompt
@@ -51,8 +52,7 @@ def _claim(claim: ResolvedClaim, resolved: ResolvedStudy) -> Iterator[str]:
     yield f"Model: {model.label} ({model.shape}), on the {claim.subject.backend} backend"
     if isinstance(circuit, Circuit):
         shown = " ".join(map(str, circuit.parts[:30])) + (" ..." if circuit.parts[30:] else "")
-        parts = counted(len(circuit.parts), "edge" if circuit.is_edges else "node")
-        yield f"Circuit: {parts}: {shown}"
+        yield f"Circuit: {described(map(str, circuit.parts))}: {shown}"
     else:
         yield "Circuit: to be proposed from the discovery rows"
     yield f"Methods: {', '.join(claim.methods)}, with {claim.spec.random_circuits} random circuits"
@@ -76,6 +76,8 @@ def _prompt(row: Prompt, tokenizer: Tokenizer) -> Iterator[str]:
     places = {**row.positions, "end": len(row.tokens) - 1}
     named = (f"{name}={at} {tokenizer.piece(row.tokens[at])!r}" for name, at in places.items())
     yield f"  prompt          {'|'.join(map(tokenizer.piece, row.tokens))}"
-    yield f"  counterfactual  {'|'.join(map(tokenizer.piece, row.counterfactual))}"
+    if row.counterfactual != row.tokens:
+        yield f"  counterfactual  {'|'.join(map(tokenizer.piece, row.counterfactual))}"
     yield f"  positions       {', '.join(named)}"
-    yield f"  answer          {choice(row.answer)}, against {choice(row.foil)}"
+    if row.answer:
+        yield f"  answer          {choice(row.answer)}, against {choice(row.foil)}"

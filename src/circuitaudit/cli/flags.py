@@ -1,4 +1,4 @@
-"""The flags that stand for keys of a study, which `run` and `check` share."""
+"""The flags that stand for keys of a study, which `run`, `check` and `init` share."""
 
 from argparse import ArgumentParser, BooleanOptionalAction
 from typing import get_args
@@ -12,6 +12,10 @@ def add_study_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--quick", action="store_true", help="use fewer prompts and draws, for trying things"
     )
+    add_claim_flags(command)
+
+
+def add_claim_flags(command: ArgumentParser) -> None:
     command.add_argument("--tasks", nargs="+", help="audit the built-in claims of these tasks")
     command.add_argument(
         "--metric",
@@ -34,8 +38,32 @@ def add_study_flags(command: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="start each prompt with the BOS token (default: as the tokenizer does)",
     )
+    prompts.add_argument(
+        "--chat", action="store_true", help="render each prompt by the model's chat template"
+    )
+    prompts.add_argument("--system", metavar="TEXT", help="the system message; implies --chat")
+    prompts.add_argument("--prefill", metavar="TEXT", help="the reply's start; implies --chat")
+    prompts.add_argument(
+        "--chat-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of the template, such as enable_thinking=false; implies --chat",
+    )
+    prompts.add_argument(
+        "--align", action="store_true", default=None, help="accept pairs of unequal token count"
+    )
 
     task = command.add_argument_group("how to score the task")
+    task.add_argument(
+        "--keep", choices=["all", "correct"], help="score all rows, or those the model gets right"
+    )
+    task.add_argument(
+        "--breakdown",
+        action="append",
+        metavar="COLUMN",
+        help="also give necessity and R for each value of this column",
+    )
     task.add_argument("--answer-prefix", metavar="TEXT", help="what goes in front of each answer")
     task.add_argument(
         "--held-out",

@@ -15,8 +15,8 @@ from circuitaudit.tasks.builtin import BUILTIN_TASKS
 
 LOCAL_STUDY = Path("study.yaml")
 # Keys that suit the model, so that the controls get them too.
-SHARED_KEYS = ("bos",)
-TASK_KEYS = (*SHARED_KEYS, "metric", "answer_prefix", "held_out")
+SHARED_KEYS = ("bos", "chat", "align")
+TASK_KEYS = (*SHARED_KEYS, "metric", "answer_prefix", "held_out", "keep", "breakdown")
 PART = re.compile(r"(?:[(\[][^()\[\]]*[)\]]|[^,])+")  # (9, 6) stays whole
 
 
@@ -49,10 +49,28 @@ def study_and_overrides(
 
 
 def _task_keys(options: Namespace) -> dict[str, Any]:
-    keys = {key: getattr(options, key) for key in TASK_KEYS}
+    keys = {key: getattr(options, key) for key in TASK_KEYS} | {"chat": _chat(options)}
     if options.metric == CE_DELTA:
         del keys["metric"]
     return {key: value for key, value in keys.items() if value is not None}
+
+
+def _chat(options: Namespace) -> dict[str, Any] | bool | None:
+    texts = {"system": options.system, "prefill": options.prefill}
+    chat: dict[str, Any] = {key: text for key, text in texts.items() if text is not None}
+    for option in options.chat_option:
+        key, equals, value = option.partition("=")
+        if not (key and equals):
+            raise AuditError(f"--chat-option takes KEY=VALUE, not '{option}'.")
+        chat[key] = _option_value(value)
+    return chat or options.chat or None
+
+
+def _option_value(text: str) -> Any:
+    """A template would take the text "False" for true."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    return int(text) if text.isdecimal() else text
 
 
 def _tasks(claims: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
