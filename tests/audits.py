@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from calibration.cases import TASKS, TRUE_CIRCUIT
+from circuitaudit.locations import DEFAULT_STUDY
 from circuitaudit.pipeline.build import build_plan, resolve
 from circuitaudit.pipeline.models import FileDigests
 from circuitaudit.storage.tables import Tables
@@ -28,9 +29,13 @@ def plan_of(study, directory=None):
 
 def run_jobs(study, directory=None, skip=("report", "paper")):
     """Returns the jobs that had to run."""
-    directory, ran = directory or study.parent, []
+    directory = directory or study.parent
     directory.mkdir(exist_ok=True)
-    plan = plan_of(study, directory)
+    return _run_plan(plan_of(study, directory), directory, skip)
+
+
+def _run_plan(plan, directory, skip):
+    ran = []
     with chdir(directory):
         for job in plan.jobs.values():
             missing = not all(Path(path).exists() for path in job.outputs.values())
@@ -39,6 +44,19 @@ def run_jobs(study, directory=None, skip=("report", "paper")):
                 ran.append(job)
         plan.save(Path("results/measurements/plan.json"))
     return ran
+
+
+def launch(study, directory, flags, environment=None, overrides=None, watch=None):
+    """Stands in for the function that starts Snakemake. It writes no report and no paper."""
+    if isinstance(study, dict):
+        source = load_study([], study | (overrides or {}))
+    else:
+        source = load_study([study or DEFAULT_STUDY], overrides)
+    directory.mkdir(exist_ok=True)
+    plan = build_plan(resolve(source, FileDigests(directory / "unsaved")))
+    if "-n" not in flags:
+        _run_plan(plan, directory, skip=("report", "paper"))
+    return 0, []
 
 
 def audit(study, directory=None):

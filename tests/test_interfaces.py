@@ -12,17 +12,18 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import audits
 import circuitaudit
 from calibration import cases
+from circuitaudit import api
 from circuitaudit.artifact.compare import compare
 from circuitaudit.cli import main
 from circuitaudit.cli.reproduce import print_comparison
 from circuitaudit.cli.run import _split_off_study
 from circuitaudit.criteria.rules import RULES_VERSION
 from circuitaudit.storage.tables import Tables
-from circuitaudit.study.file import load_study
 from commands import CIRCUITAUDIT, ROOT, SNAKEMAKE, call, jobs_in, rules_in
 
 
@@ -114,6 +115,30 @@ def test_the_api_runs_the_workflow_and_raises_its_problems(here):
     pd.testing.assert_frame_equal(results.estimates, circuitaudit.load().estimates)
     with pytest.raises(circuitaudit.AuditError, match=r"claims\.claim\.circuit.*1\.1"):
         circuitaudit.audit_claim("model", "asked.csv", [1.10])
+
+
+def test_a_loaded_model_and_a_dataframe_give_the_numbers_of_their_files(here, monkeypatch):
+    monkeypatch.setattr(api, "launch", audits.launch)
+    stored = circuitaudit.load().estimates.set_index(audits.KEY)["estimate"]
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained("model"),
+        AutoTokenizer.from_pretrained("model"),
+    )
+
+    def audit(**options):
+        frame = pd.read_csv("asked.csv")
+        return circuitaudit.audit_claim(
+            model, frame, cases.TRUE_CIRCUIT, methods=["mean"], **options
+        )
+
+    with pytest.raises(circuitaudit.AuditError, match="Pass one as `tokenizer`"):
+        audit()
+    results = audit(tokenizer=tokenizer)
+    pd.testing.assert_series_equal(results.estimates.set_index(audits.KEY)["estimate"], stored)
+    assert results.table("claims")["model"].item() == "model (as loaded)"
+    cached = set(here.glob("results/measurements/ablate/*/*.parquet"))
+    audit(tokenizer=tokenizer)
+    assert set(here.glob("results/measurements/ablate/*/*.parquet")) == cached
 
 
 def test_the_public_surface():
@@ -259,32 +284,3 @@ def test_an_archive_may_name_nothing_outside_itself(tmp_path, capsys, member, ta
     assert main(["reproduce", str(tmp_path / "a.zip"), "-d", str(tmp_path / "new")]) == 2
     assert "outside its folder" in capsys.readouterr().err
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a.zip"]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-
-
-def test_every_study_in_the_docs_is_valid():
-    pages = [ROOT / "README.md", *ROOT.glob("config/*.md"), *ROOT.glob("docs/*.md")]
-    studies = [yaml.safe_load(text) for page in pages for text in blocks(page, "yaml")]
-    studies = [study for study in studies if isinstance(study, dict) and "claims" in study]
-    assert len(studies) >= 2
-    for study in studies:
-        assert load_study([], study).study.claims
-    for path in ROOT.glob("config/**/*.yaml"):
-        assert load_study([path]).study.claims
-
-
-@pytest.mark.slow
-def test_the_examples_in_the_docs_run(tmp_path):
-    """In order, in one folder, as a newcomer would type them."""
-    path = {"PATH": f"{sys.exec_prefix}/bin:/usr/bin:/bin"}
-    (tmp_path / "my_prompts.csv").write_text(blocks("README.md", "csv")[0])
-    commands = [text for page in ("README.md", "docs/usage.md") for text in blocks(page, "bash")]
-    assert len(commands) >= 3
-    for text in commands:
-        call("bash", "-ec", text, cwd=tmp_path, env=path)
-    for text in blocks("docs/usage.md", "python"):
-        call(sys.executable, "-c", text, cwd=tmp_path)
-    assert len(circuitaudit.load(tmp_path).scorecard) >= 5

@@ -9,7 +9,7 @@ import pandas as pd
 
 from circuitaudit.errors import AuditError, suggest
 from circuitaudit.locations import results_folder
-from circuitaudit.pipeline.in_memory import with_files
+from circuitaudit.pipeline.in_memory import saved_model, with_files
 from circuitaudit.pipeline.launch import launch
 from circuitaudit.report.markdown import scorecard_markdown
 from circuitaudit.storage.schema import TABLES
@@ -84,20 +84,27 @@ def audit(
 
 
 def audit_claim(
-    model: PathLike | Mapping[str, Any],
+    model: PathLike | Mapping[str, Any] | object,
     task: Task,
     circuit: PathLike | Sequence[Any] | Mapping[str, Any],
     *,
     directory: PathLike = ".",
     cores: int | None = None,
+    tokenizer: object = None,
     **options: Any,
 ) -> Results:
     """Audits one claim, named `claim`.
 
+    `model` is a name, a folder, or a loaded model of transformers, TransformerLens or nnsight.
+    One of transformers needs its `tokenizer`.
     A task, here and in `controls`, is a name, a file, a DataFrame of prompts, or a mapping with
     the keys of an entry under a study's `tasks`. `options` are the claim's other keys, such as
     `methods`, or the study's, such as `quick`.
     """
+    if not isinstance(model, str | os.PathLike | Mapping):
+        model = saved_model(model, tokenizer, Path(directory))
+    elif tokenizer is not None:
+        raise AuditError("`tokenizer` goes with a loaded model. A named one has its own.")
     study = {key: options.pop(key) for key in list(options) if key in STUDY_KEYS}
     tasks = dict(study.get("tasks", {}))
     claim = {"model": model, "task": _named(task, "task", tasks), "circuit": circuit} | options
