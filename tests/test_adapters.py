@@ -85,7 +85,7 @@ def test_its_scale_follows_its_settings(model_of, tmp_path):
 
 def test_large_files_are_read_a_tensor_at_a_time_to_the_same_weights(model_of, monkeypatch):
     whole = fingerprint(read_weights(model_of("llama")))
-    monkeypatch.setattr(tensor_files, "MAPPED_BYTES", 0)
+    monkeypatch.setattr(tensor_files, "SMALL_MODEL_BYTES", 0)
     assert fingerprint(read_weights(model_of("llama"))) == whole
 
 

@@ -11,11 +11,12 @@ from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.pipeline import remarks
 from circuitaudit.pipeline.build import ResolvedStudy, build_plan, resolve
 from circuitaudit.pipeline.claims import ResolvedClaim
+from circuitaudit.pipeline.needs import needs_of
 from circuitaudit.report.parts import described
 from circuitaudit.report.terminal import new_console, plain
 from circuitaudit.study.file import load_study
 from circuitaudit.tasks.prompts import Choice, Prompt
-from circuitaudit.wording import counted, size
+from circuitaudit.wording import counted
 
 SHOWN_PROMPTS = 3
 SHOWN_MEMBERS = 4
@@ -33,14 +34,12 @@ def main(options: Namespace) -> None:
         for line in _claim(claim, resolved):
             console.print(plain(f"  {line}"), soft_wrap=True)
         console.print()
-    jobs = build_plan(resolved).jobs.values()
-    rules = Counter(job.rule for job in jobs)
-    tokens, cache = (sum(job.resources.get(k, 0) for job in jobs) for k in ("token_runs", "cache"))
+    plan = build_plan(resolved)
+    rules = Counter(job.rule for job in plan.jobs.values())
     for line in (
         f"From nothing: {counted(rules.total(), 'job')} "
         f"({', '.join(f'{rule} {count}' for rule, count in rules.items())}).",
-        f"They pass about {tokens:,} tokens through a model, and cache {size(cache)}. The largest "
-        f"asks for {size(max(job.resources['mem_mb'] for job in jobs) * 1024**2)} of memory.",
+        *needs_of(plan).sentences(),
         f"{source.label} is valid.",
     ):
         console.print(plain(line), soft_wrap=True)

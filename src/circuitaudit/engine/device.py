@@ -18,7 +18,7 @@ POLL_SECONDS = 0.2
 
 @contextmanager
 def claim_device(setting: str) -> Iterator[str]:
-    """`auto` and `cuda` wait for a free GPU. One that is named, as `cuda:1`, may be shared."""
+    """Waits until a GPU is free, or the one that is named, as in `cuda:1`."""
     count = 0 if setting == "cpu" else torch.cuda.device_count()
     if setting.startswith("cuda") and int(setting.partition(":")[2] or 0) >= count:
         raise AuditError(
@@ -33,11 +33,12 @@ def claim_device(setting: str) -> Iterator[str]:
             f"CUDA cannot start ({failure}), so the CPU is used."
         )
         count = 0
-    if not count or ":" in setting:
-        yield setting if count else "cpu"
+    if not count:
+        yield "cpu"
         return
+    numbers = [int(setting.partition(":")[2])] if ":" in setting else range(count)
     # By UUID, since CUDA_VISIBLE_DEVICES numbers the same GPU differently for each job.
-    gpus = {f"cuda:{n}": str(torch.cuda.get_device_properties(n).uuid) for n in range(count)}
+    gpus = {f"cuda:{n}": str(torch.cuda.get_device_properties(n).uuid) for n in numbers}
     with first_free(gpus, Path(tempfile.gettempdir())) as device:
         yield device
 

@@ -12,10 +12,8 @@ from torch import Tensor
 
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import weight_files
+from circuitaudit.models.sizes import SMALL_MODEL_BYTES
 
-# A mapped file's pages stay in memory beside any copy in another dtype or layout. So only a file
-# of up to this size is mapped once for all its tensors.
-MAPPED_BYTES = 1024**3
 Loader = Callable[[], Tensor]
 
 
@@ -39,7 +37,8 @@ class LazyTensors(Mapping[str, Tensor]):
 def tensor_loaders(folder: Path) -> dict[str, Loader]:
     if not (files := weight_files(folder)):
         raise AuditError(f"{folder} has no weights. Download or save the model again.")
-    is_small = sum(file.stat().st_size for file in files) <= MAPPED_BYTES
+    # A mapped file's pages stay in memory, beside any copy in another dtype or layout.
+    is_small = sum(file.stat().st_size for file in files) <= SMALL_MODEL_BYTES
     loaders: dict[str, Loader] = {}
     for file in files:
         with _explained(file):

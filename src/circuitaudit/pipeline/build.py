@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from circuitaudit.circuits.parts import Circuit
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.pipeline import remarks
 from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -80,7 +81,9 @@ def build_plan(resolved: ResolvedStudy) -> Plan:
         return Dataset(graph, study, model, backend, prompts)
 
     def datasets(subject: Subject, prompts: PromptSet) -> Dataset:
-        return dataset(subject.model, subject.backend, prompts)
+        found = dataset(subject.model, subject.backend, prompts)
+        found.has_edges |= isinstance(subject.circuit, Circuit) and subject.circuit.is_edges
+        return found
 
     tables = {
         claim.name: ClaimPlan(graph, study, datasets, claim).tables() for claim in resolved.claims

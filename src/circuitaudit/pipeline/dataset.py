@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 from circuitaudit.methods import DONORS, family
@@ -43,6 +44,7 @@ class Dataset:
         self.model = model
         self.backend = backend
         self.prompt_set = prompts
+        self.has_edges = False  # whether a claim ablates edges here, which takes more memory
         self.label = f"{prompts.label} on {model.label}"
         self.shards = [
             Shard((start, stop), tokens)
@@ -88,8 +90,10 @@ class Dataset:
         folder = str(model.folder)
         if not (spec.name and spec.revision):
             return None, folder
+        # An adapter has its base's sizes, and its own file is small.
+        needs = resources.TABLE_JOB | {"download": 0 if model.base else model.sizes.file_bytes}
         fetch = Fetch(name=spec.name, revision=spec.revision, folder=folder)
-        return self.graph.add(fetch, model.label).outputs["receipt"], folder
+        return self.graph.add(fetch, model.label, needs).outputs["receipt"], folder
 
     @cached_property
     def prompts(self) -> str:
@@ -101,11 +105,20 @@ class Dataset:
     def add(self, stage: ModelStage, label: str, shard: Shard | None = None) -> Job:
         """A job on one shard, or else on all the prompts."""
         tokens = shard.tokens if shard else sum(each.tokens for each in self.shards)
+        tokens = ceil(tokens * stage.share_of_rows())
         passes = stage.passes()
         if isinstance(stage, Measurement) and stage.method == "resample_shuffled":
             passes = (passes + 1) * DONORS
         engine = self.study.engine
-        needs = resources.model_job(self.model.shape, engine, stage.model.backend, tokens, passes)
+        needs = resources.model_job(
+            self.model.shape,
+            self.model.sizes,
+            engine,
+            stage.model.backend,
+            tokens,
+            passes,
+            self.has_edges,
+        )
         if isinstance(stage, Activations):
             needs["cache"] = tokens * resources.cache_bytes_per_token(
                 self.model.shape, engine.dtype

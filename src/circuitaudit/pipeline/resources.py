@@ -3,6 +3,7 @@
 from math import ceil
 
 from circuitaudit.models.shape import Shape
+from circuitaudit.models.sizes import SMALL_MODEL_BYTES, WIDEST_PACKED, WeightSizes
 from circuitaudit.study.model import Engine
 
 MB = 1024**2
@@ -14,7 +15,10 @@ FLOPS, SLOW_FLOPS = 150e9, 15e9
 LIBRARY_SLOWDOWN = 3
 START_UP_SECONDS = 10  # less work than this gains nothing from threads
 MOST_THREADS = 16
-INTACT_COPIES = 16  # float32 vectors that a batch holds per token and layer
+PROCESS_BYTES = 700 * MB  # Python, torch and transformers, or else CUDA's context
+INTACT_BYTES = 512 * MB  # as in engine/runner.py
+LOGIT_ROWS = 256  # tokens whose full logits the incremental backend holds, over its two lanes
+STEP_COPIES = 6  # float32 vectors of the widest layer that one step holds for each token
 
 
 def cache_bytes_per_token(shape: Shape, dtype: str) -> int:
@@ -24,25 +28,59 @@ def cache_bytes_per_token(shape: Shape, dtype: str) -> int:
 
 
 def model_job(
-    shape: Shape, engine: Engine, backend: str, tokens: int, runs: float
+    shape: Shape,
+    sizes: WeightSizes,
+    engine: Engine,
+    backend: str,
+    tokens: int,
+    runs: float,
+    has_edges: bool = False,
 ) -> dict[str, int]:
     is_library = backend != "incremental"
     flops = 2 * shape.layer_weights * tokens * runs * (LIBRARY_SLOWDOWN if is_library else 1)
     seconds = flops / FLOPS
     threads = 1 if seconds < START_UP_SECONDS else min(MOST_THREADS, ceil(seconds / 3))
-    # The file's weights and a packed copy; a library holds full logits as well.
-    weights = shape.weights * (4 + _size(engine.dtype))
-    per_token = INTACT_COPIES * shape.layers * shape.width + 2 * is_library * shape.vocabulary
-    batch = 4 * per_token * min(tokens, engine.batch_tokens)
-    memory = weights + batch + tokens * cache_bytes_per_token(shape, engine.dtype)
+    weights = sizes.count * _size(engine.dtype)
+    on_device = PROCESS_BYTES + weights + _working_bytes(shape, engine, is_library, tokens)
+    if has_edges:
+        on_device += _edge_bytes(shape, engine, min(tokens, engine.batch_tokens))
+    memory = on_device + _extra_copies(shape, sizes, weights, is_library)
     return {
         "threads": threads,
-        "mem_mb": 1000 + ceil(memory / MB),
-        "runtime": 10 + ceil((flops / SLOW_FLOPS / threads + weights / (50 * MB)) / 60),
+        "mem_mb": ceil(memory / MB),
+        "gpu_mb": 0 if engine.device == "cpu" else ceil(on_device / MB),
+        "runtime": 10 + ceil((flops / SLOW_FLOPS / threads + sizes.file_bytes / (25 * MB)) / 60),
         "gpu": int(engine.device.startswith("cuda")),
         "token_runs": ceil(tokens * runs),
         "milliseconds": TABLE_JOB_MILLISECONDS + ceil(1000 * seconds),  # for the progress bar
     }
+
+
+def _working_bytes(shape: Shape, engine: Engine, is_library: bool, tokens: int) -> int:
+    """The shard's cache and its means, the intact run, and what one batch holds in passing."""
+    batch = min(tokens, engine.batch_tokens)
+    cache = (tokens + batch) * cache_bytes_per_token(shape, engine.dtype)
+    intact = 4 * tokens * shape.layers * (shape.width + 2 * shape.heads * shape.head_width)
+    step = 4 * batch * STEP_COPIES * shape.mlp_width
+    logits = 3 * 4 * shape.vocabulary * (batch if is_library else min(batch, LOGIT_ROWS))
+    return cache + min(intact, INTACT_BYTES) + max(step, logits)
+
+
+def _edge_bytes(shape: Shape, engine: Engine, batch: int) -> int:
+    """Every source's output on a batch, and each head's own slice of the weights."""
+    outputs = 4 * batch * shape.width * shape.layers * (shape.heads + 1)
+    return outputs + shape.layers * shape.heads * shape.head_weights * _size(engine.dtype)
+
+
+def _extra_copies(shape: Shape, sizes: WeightSizes, weights: int, is_library: bool) -> int:
+    """Of weights, in the host's memory."""
+    packed = weights if shape.width <= WIDEST_PACKED else 0
+    if sizes.file_bytes <= SMALL_MODEL_BYTES:
+        return sizes.file_bytes + packed + weights  # the last is the copy that `verify` loads
+    if is_library and abs(sizes.file_bytes - weights) > weights // 10:
+        return sizes.file_bytes  # transformers maps the files while it converts them
+    largest_tensor = shape.vocabulary * shape.width * sizes.file_bytes // sizes.count
+    return packed + largest_tensor
 
 
 def means_job(shape: Shape, dtype: str, shard_tokens: int, slots: int) -> dict[str, int]:

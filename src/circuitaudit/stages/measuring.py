@@ -65,6 +65,10 @@ class ModelStage(Stage):
         """Its cost: how many whole forward passes over its prompts it is worth."""
         raise NotImplementedError
 
+    def share_of_rows(self) -> float:
+        """How much of its shard it runs, and so holds in memory."""
+        return 1
+
     def check_unchanged(self) -> None:
         self.model.checked_folder()
 

@@ -12,11 +12,9 @@ from circuitaudit.engine.device import claim_device
 from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.runner import Runner
 from circuitaudit.models.folder import weight_files
+from circuitaudit.models.sizes import SMALL_MODEL_BYTES
 from circuitaudit.stages.measuring import ModelSetup, stored_prompts
 from circuitaudit.storage import store
-
-# A model with no more than this in its files stays loaded while `verify` loads it a second time.
-SMALL_MODEL_BYTES = 1024**3
 
 
 class Resident:

@@ -74,7 +74,10 @@ class Verify(ModelStage):
         )
 
     def passes(self) -> float:
-        return 15 * min(1, SAMPLE_ROWS / len(range(*self.rows)))
+        return 15
+
+    def share_of_rows(self) -> float:
+        return min(1, SAMPLE_ROWS / len(range(*self.rows)))
 
     def run(self, job: Job) -> None:
         from circuitaudit.stages.resident import RESIDENT
