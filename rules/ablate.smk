@@ -22,7 +22,10 @@ use rule _heavy_job as restore with:
 use rule _heavy_job as random_baseline with:
     input:
         unpack(
-            audit.reads("random_baseline", ["model", "prompts", "activations", "circuit", "means"])
+            audit.reads(
+                "random_baseline",
+                ["model", "prompts", "activations", "circuit", "means", "spread"],
+            )
         ),
     output:
         **audit.writes("random_baseline", ["scores"]),

@@ -11,7 +11,9 @@ use rule _heavy_job as confounds with:
 # Knock out each node alone, and find backup heads.
 use rule _heavy_job as nodes with:
     input:
-        unpack(audit.reads("nodes", ["model", "prompts", "activations", "circuit", "means"])),
+        unpack(
+            audit.reads("nodes", ["model", "prompts", "activations", "circuit", "means", "spread"])
+        ),
     output:
         **audit.writes("nodes", ["scores"]),
     log:

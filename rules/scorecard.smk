@@ -4,11 +4,20 @@ use rule _local_job as estimates with:
         unpack(
             audit.reads(
                 "estimates",
-                ["circuit", "task", "controls", "contrasts", "counterfactuals", "evidence"],
+                [
+                    "circuit",
+                    "task",
+                    "controls",
+                    "contrasts",
+                    "counterfactuals",
+                    "evidence",
+                    "spread",
+                    "fit",
+                ],
             )
         ),
     output:
-        **audit.writes("estimates", ["estimates", "prompt_scores", "random_draws"]),
+        **audit.writes("estimates", ["estimates", "prompt_scores", "random_draws", "parts"]),
     log:
         audit.log("estimates"),
 

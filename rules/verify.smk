@@ -1,7 +1,11 @@
 # Repeat a sample of the incremental backend's runs through nnsight.
 use rule _heavy_job as verify with:
     input:
-        unpack(audit.reads("verify", ["model", "prompts", "circuit", "means", "scores", "tokens"])),
+        unpack(
+            audit.reads(
+                "verify", ["model", "prompts", "circuit", "means", "spread", "scores", "tokens"]
+            )
+        ),
     output:
         **audit.writes("verify", ["differences"]),
     log:

@@ -25,10 +25,12 @@ def lean_study(folder, name, backend):
     study = yaml.safe_load((REFERENCE / name / "study.yaml").read_text())
     for task in study["tasks"].values():
         task["file"] = str(REFERENCE / name / task["file"])
-    claims = {
-        n: claim | {"random_circuits": 0, "evidence": []} for n, claim in study["claims"].items()
-    }
-    return audits.write_study(folder, claims, tasks=study["tasks"], engine={"backend": backend})
+    for key, path in (("dictionaries", "source"), ("directions", "file")):
+        for entry in study.get(key, {}).values():
+            entry[path] = str(REFERENCE / name / entry[path])
+    lean = {"random_circuits": 0, "evidence": []}
+    claims = {name: claim | lean for name, claim in study.pop("claims").items()}
+    return audits.write_study(folder, claims, **study | {"engine": {"backend": backend}})
 
 
 @pytest.mark.slow
@@ -49,6 +51,8 @@ def test_gpt2_through_snakemake(tmp_path):
         ("gpt2", "incremental"),
         pytest.param("gpt2", "nnsight", marks=pytest.mark.slow),
         pytest.param("gpt2", "transformer_lens", marks=pytest.mark.slow),
+        pytest.param("parts", "incremental", marks=pytest.mark.slow),
+        pytest.param("parts", "nnsight", marks=pytest.mark.slow),
         pytest.param("families", "incremental", marks=pytest.mark.slow),
         pytest.param("families", "nnsight", marks=pytest.mark.slow),
         pytest.param("families", "transformer_lens", marks=pytest.mark.slow),

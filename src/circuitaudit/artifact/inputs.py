@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from circuitaudit.artifact.places import file_places, named_models
-from circuitaudit.digest import content_digest
+from circuitaudit.artifact.places import file_places, local_dictionaries, named_models
+from circuitaudit.dictionaries.circuit_tracer import LAYER_FILE
+from circuitaudit.dictionaries.sources import CONFIGS, WEIGHTS
+from circuitaudit.digest import content_digest, digest
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import ADAPTER_CONFIG, weight_files
 from circuitaudit.models.tokenizer import TOKENIZER_FILES
@@ -33,6 +35,8 @@ class RunInputs:
             file = self._file(container[key], recorded)
             container[key] = f"inputs/{recorded[:12]}/{file.name}"
             members[container[key]] = file
+        for dictionary in local_dictionaries(study):
+            members |= self._dictionary(dictionary)
         for spec in named_models(study):
             if spec["revision"]:  # a hub model is pinned, not copied
                 continue
@@ -40,6 +44,23 @@ class RunInputs:
             spec["name"] = f"./models/{name}"
             members |= {f"models/{name}/{file.name}": file for file in _model_files(folder)}
         return members
+
+    def _dictionary(self, spec: dict[str, Any]) -> dict[str, Path]:
+        """Its weights and its config keep their names, in a folder of their own."""
+        inputs = self._provenance["settings"]["inputs"]
+        source = PurePosixPath(spec["source"])
+        is_file = str(source) in inputs
+        folder = source.parent if is_file else source
+        names = {source.name, *CONFIGS} if is_file else {*WEIGHTS, *CONFIGS}
+        recorded = {
+            path: inputs[str(path)]
+            for path in map(PurePosixPath, inputs)
+            if path.parent == folder and str(path) in inputs
+            if path.name in names or (not is_file and LAYER_FILE.fullmatch(path.name))
+        }
+        place = f"dictionaries/{digest(sorted(recorded.values()))}"
+        spec["source"] = f"{place}/{source.name}" if is_file else place
+        return {f"{place}/{path.name}": self._file(str(path), it) for path, it in recorded.items()}
 
     def _file(self, written: str, recorded: str) -> Path:
         files = [place for place in self._places(written) if place.is_file()]

@@ -15,8 +15,15 @@ def file_places(study: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
     """Each file's container, and its key or index there."""
     circuits = [subject["circuit"] for subject in _subjects(study) if subject["circuit"]]
     yield from ((own, "file") for own in (*study["tasks"].values(), *circuits) if own["file"])
+    yield from ((direction, "file") for direction in study.get("directions", {}).values())
     for claim in study["claims"].values():
         yield from ((claim["corpus"], index) for index in range(len(claim["corpus"])))
+
+
+def local_dictionaries(study: Mapping[str, Any]) -> list[Section]:
+    """Those whose `source` is a file or a folder. One on the hub is pinned, not copied."""
+    dictionaries = study.get("dictionaries", {}).values()
+    return [dictionary for dictionary in dictionaries if isinstance(dictionary["source"], str)]
 
 
 def named_models(study: Mapping[str, Any]) -> Iterator[Section]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import constants, try_to_load_from_cache
 
-from circuitaudit.artifact.places import file_places, named_models
+from circuitaudit.artifact.places import file_places, local_dictionaries, named_models
 from circuitaudit.digest import content_digest
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import ADAPTER_CONFIG
@@ -56,6 +56,8 @@ def _check_study(folder: Path, archive: Path) -> None:
     study = load_study([folder / "study.yaml"]).study.model_dump()
     for container, key in file_places(study):
         _check_inside(container[key], archive)
+    for dictionary in local_dictionaries(study):
+        _check_inside(dictionary["source"], archive)
     for model in named_models(study):
         _check_inside(model["name"], archive)
 

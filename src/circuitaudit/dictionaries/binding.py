@@ -21,11 +21,12 @@ def bind(
         return circuit, []
     problems = Problems()
     described: dict[str, Described] = {}  # by the name that the circuit has for it
-    for written, node in {node.basis: node for node in circuit.nodes if node.basis}.items():
+    named = {(node.basis, node.kind == "direction") for node in circuit.nodes if node.basis}
+    for written, is_direction in sorted(named):
         with problems.at():
             if "/" in written and on_hub:
                 _check_model(written, on_hub)
-            if node.kind == "direction":
+            if is_direction:
                 described[written] = shelf.direction(written, shape)
             elif not _is_of_neurons(written):
                 described[written] = shelf.dictionary(written, shape)

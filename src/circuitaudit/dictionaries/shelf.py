@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from circuitaudit.circuits.attribution_graphs import TRANSCODER
+from circuitaudit.circuits.notation import BASIS_NAME, is_part
 from circuitaudit.circuits.sites import Site
 from circuitaudit.dictionaries import neuronpedia
 from circuitaudit.dictionaries.described import Described
@@ -36,6 +37,20 @@ class Shelf:
         self._dictionaries = dict(dictionaries)
         self._sources: dict[str, Source] = {}
         self._read: dict[tuple[str, Shape], Described] = {}
+
+    def check_names(self) -> None:
+        """A name must read as itself wherever a circuit holds it."""
+        problems = Problems()
+        for key, names in (("dictionaries", self._dictionaries), ("directions", self.directions)):
+            for name in names:
+                stem = _MEMBER.sub(r"\1", name)
+                if not re.fullmatch(BASIS_NAME, name):
+                    problems.add(f"{key}.{name}", "use only letters, digits, _ and - in its name.")
+                elif is_part(name):
+                    problems.add(f"{key}.{name}", "that is the name of a part. Choose another.")
+                elif key == "directions" and {name, stem} & self._dictionaries.keys():
+                    problems.add(f"{key}.{name}", "a dictionary has that name. Choose another.")
+        problems.raise_any()
 
     def direction(self, name: str, shape: Shape) -> Described:
         if name not in self.directions:

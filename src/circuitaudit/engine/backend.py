@@ -166,5 +166,8 @@ class Backend(Protocol):
     def patterns(self, tokens: Tensor, valid: Mask) -> Tensor:
         """Attention, [layers, B, heads, T, T]."""
 
+    def mlp_out(self, layer: int) -> Tensor:
+        """The weight of an MLP's output projection, [width, neurons]."""
+
     def direct_path(self) -> DirectPath | None:
         """None where module outputs do not sum to the residual stream that the logits read."""

@@ -31,6 +31,12 @@ class Dictionary:
         return self.weights["decoder"]
 
     @property
+    def is_finite(self) -> bool:
+        """A threshold may be infinite: that switches its feature off."""
+        numbers = [tensor for role, tensor in self.weights.items() if role != "threshold"]
+        return all(bool(tensor.sum().isfinite()) for tensor in numbers)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether a feature can be computed without the others."""
         return self.recipe.activation in POINTWISE
@@ -115,6 +121,12 @@ class Subspace:
 
     def project(self, vectors: Tensor) -> Tensor:
         return vectors @ self.rows.T @ self.rows
+
+    def read_by(self, name: str, weight: Tensor) -> "Subspace":
+        """Its projection on the row space of a weight [outputs, width], at length 1 again."""
+        weight = weight.detach().double()
+        readable = orthonormal(weight / weight.norm(dim=1).max())
+        return self.spanning(name, self.rows.double() @ readable.T @ readable)
 
     def spanning(self, name: str, vectors: Tensor) -> "Subspace":
         """Another one at the same sites."""

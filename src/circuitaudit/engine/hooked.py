@@ -84,6 +84,9 @@ class HookedBackend(ABC):
         _, seen = self.forward(tokens, {}, self.by_layer("pattern"))
         return torch.stack([seen[site] for site in self.by_layer("pattern")]).float()
 
+    @abstractmethod
+    def mlp_out(self, layer: int) -> Tensor: ...
+
     def direct_path(self) -> DirectPath | None:
         return self._checked_path
 

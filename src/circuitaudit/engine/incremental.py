@@ -71,6 +71,9 @@ class IncrementalBackend:
         Forward(self.model, attention=watched).run(self.model.embed(tokens))
         return torch.stack(patterns)
 
+    def mlp_out(self, layer: int) -> Tensor:
+        return self.model.blocks[layer].mlp_out.weight
+
     def direct_path(self) -> DirectPath | None:
         model, norm = self.model, self.model.final_norm
         outs = [block.attention_out.weight for block in model.blocks]

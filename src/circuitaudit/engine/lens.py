@@ -92,6 +92,11 @@ class LensBackend(HookedBackend):
             logits = self.bridge.run_with_hooks(tokens, fwd_hooks=hooks, logits_to_keep=last)
         return logits[:, -last:]
 
+    def mlp_out(self, layer: int) -> Tensor:
+        module = self.bridge.blocks[layer].mlp.out.original_component
+        weight: Tensor = module.weight
+        return weight.T if type(module).__name__ == "Conv1D" else weight
+
     def _direct_path(self) -> DirectPath | None:
         try:
             norm = self.bridge.ln_final

@@ -1,16 +1,26 @@
-"""Turns an intervention into masks over one batch. Nothing else looks into a circuit's parts."""
+"""Turns an intervention into masks over one batch. `rewrites` adds those of finer parts."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from circuitaudit.circuits import graph
-from circuitaudit.engine.backend import Activations, Edit, Mask
+from circuitaudit.engine.backend import Edit, Mask
 from circuitaudit.engine.batch import Batch
+from circuitaudit.engine.coders import Coder
+from circuitaudit.engine.codes import Codes
 from circuitaudit.engine.intervention import Intervention
+from circuitaudit.engine.rewrites import rewrites_of
 from circuitaudit.models.shape import Shape
 
 
 def edit_of(
-    intervention: Intervention, batch: Batch, values: Activations, unchanged: Mask, shape: Shape
+    intervention: Intervention,
+    batch: Batch,
+    codes: Codes,
+    unchanged: Mask,
+    coders: Mapping[str, Coder],
+    shape: Shape,
 ) -> Edit:
     heads = np.zeros((shape.layers, *batch.valid.shape, shape.heads), dtype=bool)
     mlps = np.zeros((shape.layers, *batch.valid.shape), dtype=bool)
@@ -23,17 +33,17 @@ def edit_of(
         heads[intervention.complement.head_layers(shape)] = batch.valid[..., None]
         mlps[intervention.complement.mlp_layers(shape)] = batch.valid
     for nodes, edited in ((circuit.nodes, intervention.edits_circuit), (intervention.also, True)):
-        for node in nodes:
-            assert node.is_module
+        for node in (node for node in nodes if node.is_module):
             tokens = mlps[node.layer] if node.is_mlp else heads[node.layer, :, :, node.unit]
             tokens[batch.at(node.positions)] = edited
     names = {name for node in (*circuit.nodes, *intervention.also) for name in node.positions}
     return Edit(
-        values,
+        codes.vectors,
         heads,
         mlps,
         unchanged,
         named=[batch.at([name]) for name in names],
+        rewrites=rewrites_of(intervention, batch, codes, coders, shape),
         edges=edges,
         frozen_norms=intervention.frozen_norms,
     )

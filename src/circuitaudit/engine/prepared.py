@@ -9,6 +9,7 @@ import numpy as np
 from circuitaudit.engine.backend import Activations, Edit, Intact, Run
 from circuitaudit.engine.batch import Batch
 from circuitaudit.engine.cache import seen_from
+from circuitaudit.engine.codes import Codes
 from circuitaudit.engine.intervention import Intervention, Side
 from circuitaudit.engine.masks import edit_of
 from circuitaudit.engine.readers import Reader, Values
@@ -38,6 +39,7 @@ class Prepared:
         self._run: Run | None = None
         self._readers: dict[type[Reader], Reader] = {}
         self._values: dict[str, list[Activations]] = {}
+        self._codes: dict[str, list[Codes]] = {}
 
     def intact_values(self) -> Activations:
         recording = self.runner.recording
@@ -52,13 +54,22 @@ class Prepared:
             self._values[method] = [source.values(self.batch, self.rows) for source in sources]
         return self._values[method]
 
+    def codes(self, method: str) -> list[Codes]:
+        """As `replacements`, with what dictionaries make of them."""
+        if method not in self._codes:
+            self._codes[method] = [Codes(values, method) for values in self.replacements(method)]
+        return self._codes[method]
+
     def edits(self, intervention: Intervention) -> list[Edit]:
-        batch, shape = self.batch, self.runner.backend.shape
+        batch, runner = self.batch, self.runner
         sources = self._sources(intervention.values, batch.side)
-        return [
-            edit_of(intervention, batch, values, source.unchanged_tokens(batch, self.rows), shape)
-            for source, values in zip(sources, self.replacements(intervention.values), strict=True)
-        ]
+        edits = []
+        for source, codes in zip(sources, self.codes(intervention.values), strict=True):
+            unchanged = source.unchanged_tokens(batch, self.rows)
+            edits.append(
+                edit_of(intervention, batch, codes, unchanged, runner.coders, runner.backend.shape)
+            )
+        return edits
 
     def run(self) -> Run:
         if self._run is None:

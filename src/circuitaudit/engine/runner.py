@@ -12,6 +12,7 @@ import torch
 from circuitaudit.engine import cache, replacements
 from circuitaudit.engine.backend import Backend, Intact
 from circuitaudit.engine.batch import cut
+from circuitaudit.engine.coders import Coder
 from circuitaudit.engine.intervention import CLEAN, Intervention, Side
 from circuitaudit.engine.lanes import LANES, run_in_lanes
 from circuitaudit.engine.means import Slots
@@ -27,7 +28,7 @@ INTACT_BYTES = 2**29
 
 @dataclass
 class Runner:
-    """It keeps the intact run between calls, so only `means`, `seed` and `progress` may change.
+    """It keeps the intact run between calls, so its model and its rows must not change.
 
     Rows whose intact run would take more than `intact_bytes` are taken in spans that each fit.
     """
@@ -41,6 +42,7 @@ class Runner:
     batch_tokens: int = 1024
     progress: Callable[[float], None] = lambda share: None
     intact_bytes: int = INTACT_BYTES
+    coders: dict[str, Coder] = field(default_factory=dict)  # dictionaries and directions, by name
 
     def __post_init__(self) -> None:
         self._intact: dict[range, Intact] = {}  # of one span at most

@@ -144,6 +144,10 @@ class NnsightBackend(HookedBackend):
                 value = tap(value)
             setattr(module, how, value)
 
+    def mlp_out(self, layer: int) -> Tensor:
+        weight: Tensor = attrgetter(self.layout.mlp_out)(self._blocks[layer]).weight
+        return weight.T if self.layout.transposed else weight
+
     def _direct_path(self) -> DirectPath:
         layout = self.layout
         outs = [attrgetter(layout.attention_out)(block) for block in self._blocks]

@@ -1,11 +1,11 @@
 """From a study to its plan."""
 
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from circuitaudit.circuits.parts import Circuit
+from circuitaudit.dictionaries.shelf import Shelf
 from circuitaudit.errors import AuditError, Problems
 from circuitaudit.pipeline import remarks
 from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -46,7 +46,12 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     most_prompts = QUICK_PROMPTS if quick else None
     inputs = Inputs(folder, source.study.tasks, models, most_prompts, source.study.seed)
     backend = source.study.engine.backend
-    resolver = ClaimResolver(models, inputs, GivenCircuits(folder), backend, source.study.only)
+    shelf = Shelf(source.folder, source.study.dictionaries, source.study.directions)
+    with problems.at(source.label):
+        shelf.check_names()
+    problems.raise_any()
+    circuits = GivenCircuits(folder, shelf, digests)
+    resolver = ClaimResolver(models, inputs, circuits, backend, source.study.only)
     seen: set[str] = set()
     for name, spec in source.study.claims.items():
         try:
@@ -65,6 +70,8 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     filled = {
         "claims": {claim.name: claim.spec for claim in claims},
         "tasks": {name: spec for name, spec in inputs.tasks.items() if name in used},
+        "dictionaries": shelf.used_dictionaries,
+        "directions": shelf.used_directions,
     }
     return ResolvedStudy(
         source.study.model_copy(update=filled), source.folder, claims, folder.files, models
@@ -76,14 +83,15 @@ def build_plan(resolved: ResolvedStudy) -> Plan:
     study = resolved.study
     graph = Graph(study.only)
 
-    @cache
-    def dataset(model: Model, backend: str, prompts: PromptSet) -> Dataset:
-        return Dataset(graph, study, model, backend, prompts)
+    known: dict[tuple[Model, str, PromptSet, str], Dataset] = {}
 
     def datasets(subject: Subject, prompts: PromptSet) -> Dataset:
-        found = dataset(subject.model, subject.backend, prompts)
-        found.has_edges |= isinstance(subject.circuit, Circuit) and subject.circuit.is_edges
-        return found
+        model, backend, units = subject.model, subject.backend, subject.units
+        key = (model, backend, prompts, units.model_dump_json())
+        if key not in known:
+            known[key] = Dataset(graph, study, model, backend, prompts, units)
+        known[key].has_edges |= isinstance(subject.circuit, Circuit) and subject.circuit.is_edges
+        return known[key]
 
     tables = {
         claim.name: ClaimPlan(graph, study, datasets, claim).tables() for claim in resolved.claims

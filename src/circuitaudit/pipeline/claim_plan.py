@@ -18,6 +18,7 @@ from circuitaudit.stages.ablate import Ablate
 from circuitaudit.stages.ce_estimates import CeEstimates
 from circuitaudit.stages.circuit import GivenCircuit
 from circuitaudit.stages.confounds import Confounds
+from circuitaudit.stages.dictionary_fit import DictionaryFit
 from circuitaudit.stages.match import Match
 from circuitaudit.stages.measuring import ModelStage
 from circuitaudit.stages.nodes import Nodes
@@ -123,7 +124,10 @@ class ClaimPlan:
         }
         if method == self.primary:
             count = min(self.size, len(all_nodes(self.subject.model.shape)))
-            runs[Nodes.rule] = self.main.measure(Nodes, self.circuit, method, count=count)
+            spread = self.main.spread(self.circuit, method)
+            runs[Nodes.rule] = self.main.measure(
+                Nodes, self.circuit, method, count=count, spread=spread
+            )
         return runs
 
     def restoration(self) -> list[str]:
@@ -131,6 +135,17 @@ class ClaimPlan:
         if not self.subject.task.main.prompts.has_counterfactuals:
             return []
         return self.main.measure(Restore, self.circuit, CLEAN)
+
+    def dictionary_fit(self) -> str | None:
+        """None for a circuit that names no dictionary."""
+        dictionaries = self.subject.units.dictionaries()
+        if not dictionaries:
+            return None
+        main = self.main
+        stage = DictionaryFit(
+            model=main.setup(), prompts=main.prompts, circuit=self.circuit, units=dictionaries
+        )
+        return main.add(stage, main.label).outputs["fit"]
 
     def verification(self) -> str | None:
         """None on a library's backend, which is what the check compares with."""

@@ -10,7 +10,9 @@ from circuitaudit.methods import default_methods
 from circuitaudit.pipeline.given_circuits import GivenCircuits
 from circuitaudit.pipeline.inputs import Inputs, PromptSet, ResolvedTask
 from circuitaudit.pipeline.models import Model, Models
+from circuitaudit.pipeline.part_checks import check_claim_of_parts
 from circuitaudit.pipeline.task_checks import check_contrast, check_methods
+from circuitaudit.stages.units import Units
 from circuitaudit.study.circuit import CircuitSpec, Proposal
 from circuitaudit.study.claim import Claim, Control, Replica
 from circuitaudit.tasks.builtin import BUILTIN_TASKS
@@ -24,6 +26,7 @@ class Subject:
     backend: str
     task: ResolvedTask
     circuit: Circuit | Proposal | None  # None: the claim's, kept or matched
+    units: Units = field(default_factory=Units)  # the neurons, dictionaries and directions in play
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class ResolvedClaim:
     corpora: list[PromptSet] = field(default_factory=list)
     replicas: list[ResolvedReplica] = field(default_factory=list)
     circuit_notes: list[str] = field(default_factory=list)  # what was read from files, and left
+    neuronpedia: dict[str, str] = field(default_factory=dict)  # each dictionary's source there
 
     @property
     def methods(self) -> list[str]:
@@ -77,7 +81,7 @@ class ClaimResolver:
             task = self._inputs.task(spec.task, model, _needs_discovery(spec))
         with problems.at("circuit"):
             spec = spec.model_copy(update={"circuit": self._circuits.explicit(spec.circuit)})
-            circuit = self._circuit(spec.circuit, model, task)
+            circuit = self._circuit(spec.circuit, model, task, spec.intact_below)
         with problems.at("model"):
             backend = model.backend(self._backend, _is_edges(circuit))
         controls: list[tuple[Control, ResolvedTask]] = []
@@ -100,7 +104,7 @@ class ClaimResolver:
         if not (task and circuit and backend):
             raise AuditError(*problems.found)
 
-        subject = Subject(model, backend, task, circuit)
+        subject = Subject(model, backend, task, circuit, self._units(spec.circuit, model))
         replicas = self._replicas(spec, subject, problems)
         spec = _filled_in(spec, subject, [control for control, _ in controls], replicas)
         methods = spec.methods or []
@@ -109,10 +113,19 @@ class ClaimResolver:
             self._check_task(f"controls[{index}]", other, methods, problems)
         for index, other in enumerate(contrasts):
             self._check_task(f"contrasts[{index}]", other, methods[:1], problems)
+        check_claim_of_parts(spec, circuit, model.shape, problems)
         problems.raise_any()
-        given = [spec.circuit, *(replica.spec.circuit for replica in replicas)]
-        notes = [note for each in given if each for note in self._circuits.notes(each, model.shape)]
-        return ResolvedClaim(name, spec, subject, controls, contrasts, corpora, replicas, notes)
+        claim = ResolvedClaim(name, spec, subject, controls, contrasts, corpora, replicas)
+        named = [(replica.spec.circuit, replica.subject.model) for replica in replicas]
+        for circuit_spec, its_model in [(spec.circuit, model), *named]:
+            if circuit_spec and not circuit_spec.propose:
+                given = self._circuits.given(circuit_spec, its_model)
+                claim.circuit_notes += given.notes
+                claim.neuronpedia |= given.neuronpedia
+        return claim
+
+    def _units(self, spec: CircuitSpec, model: Model) -> Units:
+        return Units() if spec.propose else self._circuits.given(spec, model).units
 
     def _check_task(
         self, key: str, task: ResolvedTask, methods: Sequence[str], problems: Problems
@@ -123,7 +136,7 @@ class ClaimResolver:
             check_methods(task, methods)
 
     def _circuit(
-        self, spec: CircuitSpec, model: Model, task: ResolvedTask | None
+        self, spec: CircuitSpec, model: Model, task: ResolvedTask | None, intact_below: int
     ) -> Circuit | Proposal:
         if spec.propose:
             if task and not task.discovery:
@@ -132,7 +145,7 @@ class ClaimResolver:
                     "the `split` discovery, or remove that column."
                 )
             return spec.propose
-        circuit = self._circuits.circuit(spec, model.shape)
+        circuit = replace(self._circuits.given(spec, model).circuit, intact_below=intact_below)
         known = sorted(task.main.prompts.positions) if task else circuit.positions
         if unknown := sorted(circuit.positions.difference(known)):
             raise AuditError(
@@ -176,7 +189,7 @@ class ClaimResolver:
                 f"{own.model.label} ({ours.model_type}, {ours}). Audit it as a claim of its own."
             )
         task = self._inputs.task(spec.task, model, _needs_discovery(spec))
-        circuit = self._circuit(given, model, task) if given else None
+        circuit = self._circuit(given, model, task, spec.intact_below) if given else None
         if axis == "seed" and not given and task.discovery:
             circuit = spec.replicas.propose
             if (
@@ -189,7 +202,8 @@ class ClaimResolver:
                     "by attention. Give its circuit."
                 )
         backend = model.backend(self._backend, _is_edges(circuit or own.circuit))
-        return Subject(model, backend, task, circuit)
+        units = self._units(given, model) if given else own.units
+        return Subject(model, backend, task, circuit, units)
 
 
 def _needs_discovery(spec: Claim) -> bool:

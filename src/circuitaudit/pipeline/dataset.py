@@ -18,8 +18,10 @@ from circuitaudit.stages.measuring import Measurement, ModelSetup, ModelStage
 from circuitaudit.stages.prompts import TokenisedPrompts
 from circuitaudit.stages.random_baseline import RandomBaseline
 from circuitaudit.stages.samples import SampleFiles
+from circuitaudit.stages.spread import Spread
 from circuitaudit.stages.stage import Job
 from circuitaudit.stages.train import Train
+from circuitaudit.stages.units import Units
 from circuitaudit.study.claim import Claim
 from circuitaudit.study.study import Study
 from circuitaudit.versions import versions_of
@@ -37,7 +39,13 @@ class Shard:
 
 class Dataset:
     def __init__(
-        self, graph: Graph, study: Study, model: Model, backend: str, prompts: PromptSet
+        self,
+        graph: Graph,
+        study: Study,
+        model: Model,
+        backend: str,
+        prompts: PromptSet,
+        units: Units,
     ) -> None:
         self.graph = graph
         self.study = study
@@ -45,6 +53,7 @@ class Dataset:
         self.backend = backend
         self.prompt_set = prompts
         self.has_edges = False  # whether a claim ablates edges here, which takes more memory
+        self.units = units
         self.label = f"{prompts.label} on {model.label}"
         self.shards = [
             Shard((start, stop), tokens)
@@ -119,17 +128,25 @@ class Dataset:
             passes,
             self.has_edges,
         )
+        further = resources.further_cache_bytes(self.model.shape, self.units, tokens)
+        for memory in ("mem_mb", "gpu_mb"):
+            if needs[memory]:
+                needs[memory] += resources.units_megabytes(self.model.shape, self.units, tokens)
         if isinstance(stage, Activations):
-            needs["cache"] = tokens * resources.cache_bytes_per_token(
-                self.model.shape, engine.dtype
-            )
+            per_token = resources.cache_bytes_per_token(self.model.shape, engine.dtype)
+            needs["cache"] = tokens * per_token + further
         return self.graph.add(stage, label, needs)
 
     @cached_property
     def _cache(self) -> list[Job]:
         jobs = []
         for shard in self.shards:
-            stage = Activations(model=self.setup(), prompts=self.prompts, rows=shard.rows)
+            stage = Activations(
+                model=self.setup(),
+                prompts=self.prompts,
+                rows=shard.rows,
+                sites=self.units.sites(self.model.shape),
+            )
             jobs.append(self.add(stage, self._label(shard), shard))
         return jobs
 
@@ -157,11 +174,14 @@ class Dataset:
                 activations=[job.outputs["activations"] for job in self._cache],
                 shards=[shard.rows for shard in self.shards],
                 method=method,
+                dictionaries=self.units.dictionaries(),
             )
             groups = {row.group for row in self.prompt_set.prompts.rows}
             slots = sum(length for length, _ in groups)
             engine = self.study.engine
             needs = resources.means_job(self.model.shape, engine.dtype, engine.shard_tokens, slots)
+            held = engine.shard_tokens + 2 * slots
+            needs["mem_mb"] += resources.units_megabytes(self.model.shape, self.units, held, slots)
             job = self.graph.add(stage, f"{self.label}, {method}", needs)
             self._means[method] = job.outputs["means"]
         return self._means.get(method)
@@ -180,11 +200,32 @@ class Dataset:
                 circuit=circuit,
                 method=method,
                 means=self.means(method),
-                donor_seed=self.study.seed if method == "resample_shuffled" else 0,
+                donor_seed=self._donor_seed(method),
+                units=self.units,
                 **settings,
             )
             outputs += self.add(stage, self._label(shard, method, note), shard).outputs.values()
         return outputs
+
+    def spread(self, circuit: str, method: str) -> str | None:
+        """What random parts are matched on. None for heads, MLPs and edges, which need nothing."""
+        if not self.units:
+            return None
+        stage = Spread(
+            model=self.setup(),
+            prompts=self.prompts,
+            activations=[job.outputs["activations"] for job in self._cache],
+            shards=[shard.rows for shard in self.shards],
+            circuit=circuit,
+            units=self.units,
+            method=method,
+            means=self.means(method),
+            donor_seed=self._donor_seed(method),
+        )
+        return self.add(stage, f"{self.label}, {method}").outputs["spread"]
+
+    def _donor_seed(self, method: str) -> int:
+        return self.study.seed if method == "resample_shuffled" else 0
 
     def random_baseline(self, circuit: str, method: str, claim: Claim) -> list[str]:
         rows = len(self.prompt_set.prompts.rows)
@@ -198,6 +239,7 @@ class Dataset:
                 f"draws {start + 1} to {stop}",
                 seed=self.study.seed,
                 match=claim.random_match,
+                spread=self.spread(circuit, method),
                 draws=(start, stop),
                 prompts_per_draw=scored if scored < rows else None,
                 share_of_prompts=scored / rows,

@@ -4,6 +4,7 @@ from math import ceil
 
 from circuitaudit.models.shape import Shape
 from circuitaudit.models.sizes import SMALL_MODEL_BYTES, WIDEST_PACKED, WeightSizes
+from circuitaudit.stages.units import Units
 from circuitaudit.study.model import Engine
 
 MB = 1024**2
@@ -87,6 +88,19 @@ def means_job(shape: Shape, dtype: str, shard_tokens: int, slots: int) -> dict[s
     held = shard_tokens * cache_bytes_per_token(shape, dtype)
     sums = 2 * slots * cache_bytes_per_token(shape, "float32")
     return TABLE_JOB | {"mem_mb": 1000 + ceil((held + sums) / MB)}
+
+
+def further_cache_bytes(shape: Shape, units: Units, tokens: int) -> int:
+    """Of the sites that neurons, features and directions add, for prompts and counterfactuals."""
+    return 2 * 4 * tokens * sum(site.width(shape) for site in units.sites(shape))
+
+
+def units_megabytes(shape: Shape, units: Units, tokens: int, slots: int = 0) -> int:
+    """Their cache, the dictionaries' weights, and the sums for the features' means."""
+    bases = [stored.basis for stored in units.dictionaries().bases]
+    weights = sum(2 * 4 * basis.size * basis.site.width(shape) for basis in bases)
+    sums = sum(12 * slots * basis.size for basis in bases)
+    return ceil((further_cache_bytes(shape, units, tokens) + weights + sums) / MB)
 
 
 def _size(dtype: str) -> int:

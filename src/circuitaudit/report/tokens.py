@@ -102,7 +102,8 @@ def _worst(scores: pd.DataFrame, method: str, count: int) -> Grid:
     }
     own = scores[scores["run"].isin(list(runs)) & scores["method"].isin([method, "none"])]
     wide = own.pivot(index="prompt_id", columns="run", values="score")
-    shortfall = wide["isolation"] - wide["intact"]
+    # A direction that is everywhere never runs alone, so no prompt is worst.
+    shortfall = wide["isolation"] - wide["intact"] if "isolation" in wide else wide["intact"][:0]
     ids = shortfall.sort_values(kind="stable", na_position="first").index[:count]
     prompts = own[own["run"] == "intact"].set_index("prompt_id")["prompt"]
     measured = [run for run in runs if run in wide]

@@ -1,6 +1,8 @@
 """Under one method: the circuit knocked out, the circuit alone, and nothing left."""
 
-from circuitaudit.circuits.parts import Circuit
+from dataclasses import replace
+
+from circuitaudit.circuits.parts import Circuit, Node
 from circuitaudit.engine.intervention import Intervention, empty, isolation, knockout
 from circuitaudit.models.shape import Shape
 from circuitaudit.stages.measuring import Measurement, score_path
@@ -12,7 +14,7 @@ class Ablate(Measurement):
     complement: str
 
     def passes(self) -> float:
-        return 3
+        return 5 if self.units.dictionaries() else 3
 
     def interventions(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
         return ablations(circuit, self.method, self.complement)
@@ -28,4 +30,10 @@ def ablations(circuit: Circuit, method: str, setting: str) -> dict[str, Interven
     if circuit.names_an_mlp:
         other = "heads" if complement.mlps else "all"
         planned[f"isolation:{other}"] = isolation(circuit, method, circuit.complement(other))
+    if not circuit.runs_alone:
+        del planned["isolation"]
+    if errors := [Node.error(basis.name) for basis in complement.bases if basis.kind == "features"]:
+        with_errors = replace(complement, errors=False)
+        planned["isolation:features"] = isolation(circuit, method, with_errors)
+        planned["knockout_errors"] = knockout(circuit.with_parts(errors), method)
     return planned

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from circuitaudit.circuits.sites import Site
 from circuitaudit.engine.intervention import Side, intact
 from circuitaudit.stages.measuring import ModelStage, Values, score_table, scores_of, stored_prompts
 from circuitaudit.stages.stage import Job
@@ -19,6 +20,7 @@ class Activations(ModelStage):
     }
 
     rows: tuple[int, int]
+    sites: list[Site] = []  # beside those of the heads and MLPs
 
     def passes(self) -> float:
         return 3
@@ -36,7 +38,7 @@ class Activations(ModelStage):
         prompts = stored_prompts(self.prompts)
         rows = prompts.rows[slice(*self.rows)]
         sides: list[Side] = ["prompt"] if prompts.is_corpus else ["prompt", "counterfactual"]
-        tensors = cache.record(backend, rows, sides, self.model.batch_tokens)
+        tensors = cache.record(backend, rows, sides, self.model.batch_tokens, self.sites)
         runner = Runner(backend, prompts, rows, tensors, batch_tokens=self.model.batch_tokens)
         scores = intact_scores(runner)
         with job.writing("activations") as partial:

@@ -1,5 +1,6 @@
 """A claim's estimates, its per-prompt scores and its random draws."""
 
+from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 import pandas as pd
@@ -9,19 +10,20 @@ from circuitaudit.analysis.claim import ClaimAnalysis
 from circuitaudit.analysis.estimates import NO_METHOD
 from circuitaudit.analysis.evidence import Evidence
 from circuitaudit.analysis.random_baseline import draw_necessities
-from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.score_rows import score_rows
 from circuitaudit.analysis.scores import Scores, read_scores
+from circuitaudit.circuits.listing import part_rows
 from circuitaudit.circuits.parts import Circuit
-from circuitaudit.circuits.random import random_circuit
 from circuitaudit.methods import reads_counterfactuals
 from circuitaudit.models.shape import Shape
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.contrast import Contrast
+from circuitaudit.stages.draws import Draws, stored_pushes
 from circuitaudit.stages.evidence import FurtherEvidence
 from circuitaudit.stages.samples import SampleFiles
 from circuitaudit.stages.specificity import Specificity
 from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
+from circuitaudit.storage.parquet import read_cached
 from circuitaudit.storage.schema import frame
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class ControlFiles(Record):
 
 
 class ClaimEstimates(Stage):
-    publishes = ("estimates", "prompt_scores", "random_draws")
+    publishes = ("estimates", "prompt_scores", "random_draws", "parts")
     outputs = claim_tables("estimates", *publishes)
 
     circuit: File
@@ -45,6 +47,9 @@ class ClaimEstimates(Stage):
     contrasts: dict[str, SampleFiles]
     counterfactuals: dict[str, SampleFiles]
     evidence: dict[str, list[File]]
+    spread: dict[str, File | None]  # by method
+    fit: File | None  # of its dictionaries
+    neuronpedia: dict[str, str]
     breakdown: dict[str, list[str]]  # each column's values, by `prompt_id`
     methods: list[str]
     draws: int
@@ -69,7 +74,14 @@ class ClaimEstimates(Stage):
             controls={task.name: _control(claim, task) for _, task in claim.resolved.controls},
             contrasts={task.name: _contrast(claim, task) for task in claim.resolved.contrasts},
             counterfactuals=_counterfactuals(claim),
-            evidence={test: _evidence(claim, test, detailed) for test in sorted(spec.evidence)},
+            evidence={test: _evidence(claim, test, detailed) for test in _tests(claim)},
+            spread={
+                method: claim.main.spread(claim.circuit, method)
+                for method in claim.methods
+                if spec.random_circuits or method == claim.primary
+            },
+            fit=claim.dictionary_fit(),
+            neuronpedia=claim.resolved.neuronpedia,
             breakdown=claim.subject.task.breakdown,
             methods=claim.methods,
             draws=spec.random_circuits,
@@ -102,23 +114,45 @@ class ClaimEstimates(Stage):
         for method in self.methods:
             runs[method] = _without_backups(sample.runs[method])
         runs[self.methods[0]] |= evidence.get("per_prompt", {})
+        if self.fit:
+            for quantity, scope, value, n in read_cached(self.fit).itertuples(index=False):
+                analysis.out.add_value(quantity, NO_METHOD, scope, value, n)
+        random_draws = self._random_draws(analysis, circuit)
+        pushes = stored_pushes(self.spread[self.methods[0]], circuit)
         job.write_tables(
             estimates=analysis.out.table(),
             prompt_scores=score_rows(sample, runs),
-            random_draws=self._random_draws(analysis.task.sample, circuit),
+            random_draws=random_draws,
+            parts=frame("parts", part_rows(circuit, self.neuronpedia, pushes)),
         )
 
-    def _random_draws(self, sample: Sample, circuit: Circuit) -> pd.DataFrame:
-        names: dict[int, str] = {}
+    def _random_draws(self, analysis: ClaimAnalysis, circuit: Circuit) -> pd.DataFrame:
+        """Also adds `random_push`, which needs the same circuits."""
+        sample = analysis.task.sample
+        names: dict[tuple[str | None, int], str] = {}  # methods differ only by their spread
         rows = []
         for method in self.methods:
+            spread = self.spread.get(method)
+            draws = Draws(circuit, self.shape, self.seed, self.match, spread)
             numbers = sample.draws[method].numbers.tolist()
+            totals = []
             for draw, necessity in zip(numbers, draw_necessities(sample, method), strict=True):
-                if draw not in names:
-                    drawn = random_circuit(circuit, self.shape, self.seed, draw, self.match)
-                    names[draw] = " ".join(map(str, drawn.parts))
-                rows.append((method, draw, necessity, names[draw]))
+                if (spread, draw) not in names:
+                    drawn = draws.circuit(draw)
+                    names[spread, draw] = " ".join(map(str, drawn.parts))
+                    totals += [draws.pushes.total(drawn.nodes)] if draws.pushes else []
+                rows.append((method, draw, necessity, names[spread, draw]))
+            if totals and draws.pushes and (claimed := draws.pushes.total(circuit.nodes)):
+                share = fmean(totals) / claimed
+                analysis.out.add_value("random_push", method, "all", share, len(totals))
         return frame("random_draws", rows)
+
+
+def _tests(claim: "ClaimPlan") -> list[str]:
+    """All the further evidence runs the circuit alone."""
+    given = claim.subject.circuit
+    runs_alone = not isinstance(given, Circuit) or given.runs_alone
+    return sorted(claim.spec.evidence) if runs_alone else []
 
 
 def _without_backups(runs: Scores) -> Scores:
@@ -166,6 +200,7 @@ def _counterfactuals(claim: "ClaimPlan") -> dict[str, SampleFiles]:
 
 
 def _evidence(claim: "ClaimPlan", test: str, detailed: str) -> list[str]:
+    is_drawn = test == "hypothesis_tests"
     return claim.main.measure(
         FurtherEvidence,
         claim.circuit if test == "per_prompt" else detailed,
@@ -174,6 +209,7 @@ def _evidence(claim: "ClaimPlan", test: str, detailed: str) -> list[str]:
         seed=claim.study.seed,
         complement=claim.complement,
         match=claim.spec.random_match,
+        spread=claim.main.spread(claim.circuit, claim.primary) if is_drawn else None,
         rank=claim.spec.circuit.rank,
         parts=claim.size,
     )

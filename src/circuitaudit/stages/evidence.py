@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from circuitaudit.circuits import subsets
 from circuitaudit.circuits.parts import Circuit, Part
-from circuitaudit.circuits.random import can_draw, random_circuit
 from circuitaudit.engine.intervention import Intervention, empty, isolation, knockout
 from circuitaudit.models.shape import Shape
 from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.draws import Draws
 from circuitaudit.stages.measuring import Measurement, score_path
-from circuitaudit.stages.stage import Job, NotInKey
+from circuitaudit.stages.stage import File, Job, NotInKey
+
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
 
 TEST_DRAWS = 100
 Planned = Iterator[tuple[str, Intervention]]
@@ -24,6 +27,7 @@ class FurtherEvidence(Measurement):
     seed: int
     complement: str
     match: str
+    spread: File | None
     rank: str
     parts: Annotated[int, NotInKey]  # about how many the circuit has
 
@@ -45,6 +49,16 @@ class FurtherEvidence(Measurement):
             "size_curve": plans.size_curve,
         }[self.test]
         return dict(planner())
+
+    def runner(self, job: Job) -> "Runner":
+        runner = super().runner(job)
+        if self.test == "hypothesis_tests":
+            draws = self.draws(stored_circuit(self.circuit), runner.backend.shape)
+            runner.coders = draws.with_directions(runner.coders, range(TEST_DRAWS))
+        return runner
+
+    def draws(self, circuit: Circuit, shape: Shape) -> Draws:
+        return Draws(circuit, shape, self.seed, self.match, self.spread)
 
     def run(self, job: Job) -> None:
         from circuitaudit.engine.readers import Divergence
@@ -91,10 +105,12 @@ class _Plans:
         yield from self._without_each_part()
         circuit, shape = self.circuit, self.shape
         complement = circuit.complement(self.stage.complement)
+        draws = self.stage.draws(circuit, shape)
         for draw in range(TEST_DRAWS):
-            if can_draw(circuit, shape):
-                drawn = random_circuit(circuit, shape, self.seed, draw, self.stage.match)
-                yield f"random_alone:{draw}", self.alone(drawn)
+            if draws.are_possible:
+                drawn = draws.circuit(draw)
+                rest = drawn.complement(self.stage.complement)  # a drawn direction has its own
+                yield f"random_alone:{draw}", isolation(drawn, self.method, rest)
                 yield f"random_knockout:{draw}", knockout(drawn, self.method)
             if inflation := subsets.inflated(circuit, shape, complement, self.seed, draw):
                 larger, needless = inflation

@@ -2,6 +2,7 @@
 
 from circuitaudit.stages.measuring import stored_prompts
 from circuitaudit.stages.stage import File, Job, Stage
+from circuitaudit.stages.units import Units
 from circuitaudit.storage import store
 
 
@@ -13,10 +14,12 @@ class Means(Stage):
     activations: list[File]
     shards: list[tuple[int, int]]  # the rows of each file
     method: str
+    dictionaries: Units = Units()  # whose features and errors are averaged too
 
     def run(self, job: Job) -> None:
         from safetensors.torch import save_file
 
+        from circuitaudit.engine.codes import averaged_codes
         from circuitaudit.engine.means import compute_means
 
         prompts = stored_prompts(self.prompts)
@@ -24,6 +27,7 @@ class Means(Stage):
             (prompts.rows[start:stop], store.verified(path))
             for (start, stop), path in zip(self.shards, self.activations, strict=True)
         )
-        means = compute_means(prompts, self.method, shards)
+        codes = averaged_codes(self.dictionaries.coders("cpu").values())
+        means = compute_means(prompts, self.method, shards, codes)
         with job.writing("means") as partial:
             save_file(means, partial)

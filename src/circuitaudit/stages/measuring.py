@@ -15,6 +15,7 @@ from circuitaudit.models.shape import Shape
 from circuitaudit.models.stamps import Stamps, check_stamps
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.stage import File, Job, NotInKey, Record, Stage
+from circuitaudit.stages.units import Units
 from circuitaudit.storage import store
 from circuitaudit.storage.parquet import read_table
 from circuitaudit.tasks.prompts import Prompts
@@ -82,6 +83,7 @@ class Measurement(ModelStage):
     method: str
     means: File | None
     donor_seed: int = 0
+    units: Units = Units()
 
     @property
     def prompt_ids(self) -> range:
@@ -102,8 +104,13 @@ class Measurement(ModelStage):
         runner = RESIDENT.runner(self.model, self.prompts, self.rows, self.activations)
         runner.means = {self.method: store.verified(self.means)} if self.means else {}
         runner.seed = self.donor_seed
+        runner.coders = self.units.coders(runner.backend.device)
         runner.progress = job.progress
         return runner
+
+    def check_unchanged(self) -> None:
+        super().check_unchanged()
+        self.units.check_unchanged()
 
     def write_scores(self, job: Job, scores: Mapping[str, Values]) -> None:
         job.write_tables(scores=score_table(scores, self.prompt_ids))

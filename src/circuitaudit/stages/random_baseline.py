@@ -6,13 +6,11 @@ from typing import Annotated
 import numpy as np
 
 from circuitaudit.circuits.draw_rows import draw_rows
-from circuitaudit.circuits.parts import Circuit
-from circuitaudit.circuits.random import can_draw, random_circuit
-from circuitaudit.engine.intervention import Intervention, knockout
-from circuitaudit.models.shape import Shape
+from circuitaudit.engine.intervention import knockout
 from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.draws import Draws
 from circuitaudit.stages.measuring import Measurement, score_path, score_table, scores_of
-from circuitaudit.stages.stage import Job, NotInKey
+from circuitaudit.stages.stage import File, Job, NotInKey
 
 
 class RandomBaseline(Measurement):
@@ -20,6 +18,7 @@ class RandomBaseline(Measurement):
 
     seed: int
     match: str
+    spread: File | None
     draws: tuple[int, int]
     prompts_per_draw: int | None  # None for all of them
     share_of_prompts: Annotated[float, NotInKey]
@@ -30,15 +29,16 @@ class RandomBaseline(Measurement):
     def run(self, job: Job) -> None:
         runner = self.runner(job)
         circuit = stored_circuit(self.circuit)
-        shape = runner.backend.shape
+        draws = Draws(circuit, runner.backend.shape, self.seed, self.match, self.spread)
+        runner.coders = draws.with_directions(runner.coders, range(*self.draws))
         templates = [row.template for row in runner.prompts.rows]
         planned = {}
         is_scored = [np.zeros(0, dtype=bool)]  # for each row of the table
-        for draw in range(*self.draws) if can_draw(circuit, shape) else []:
+        for draw in range(*self.draws) if draws.are_possible else []:
             scored = self._scored_rows(templates, draw)
             rows = frozenset(np.flatnonzero(scored).tolist())
             if rows:
-                whole = random_knockout(circuit, shape, self.method, self.seed, draw, self.match)
+                whole = knockout(draws.circuit(draw), self.method)
                 planned[f"random:{draw}"] = whole if scored.all() else replace(whole, rows=rows)
                 is_scored.append(scored)
         table = score_table(scores_of(runner, planned), self.prompt_ids)
@@ -50,9 +50,3 @@ class RandomBaseline(Measurement):
             return np.ones(len(self.prompt_ids), dtype=bool)
         chosen = draw_rows(templates, self.seed, draw, self.prompts_per_draw)
         return np.isin(self.prompt_ids, chosen)
-
-
-def random_knockout(
-    circuit: Circuit, shape: Shape, method: str, seed: int, draw: int, match: str
-) -> Intervention:
-    return knockout(random_circuit(circuit, shape, seed, draw, match), method)

@@ -156,7 +156,8 @@ class Scorecard(Stage):
         if not circuit.parts:
             yield "The circuit is empty: no node reached the proposal's threshold."
         if not can_draw(circuit, self.shape):
-            yield "The model has too few edges outside the circuit to draw a random one from."
+            others = "edges" if circuit.is_edges else "dimensions"
+            yield f"The model has too few {others} outside the circuit to draw a random one from."
         elif self.description.claim.draws and draws_overlap(circuit, self.shape):
             yield "The random circuits overlap this one: the model has too few other nodes."
 

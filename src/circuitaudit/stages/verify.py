@@ -14,19 +14,18 @@ from numpy.typing import NDArray
 
 from circuitaudit.analysis.scores import has_diverged
 from circuitaudit.circuits.parts import Circuit
-from circuitaudit.circuits.random import can_draw
 from circuitaudit.engine.intervention import Intervention, knockout, restoration
 from circuitaudit.errors import AuditError
-from circuitaudit.models.shape import Shape
 from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.activations import BASELINES
 from circuitaudit.stages.agreement import FROZEN, TOLERANCES, Repeated, compare, disagreements
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.cross_entropy import TokenLosses, token_losses
+from circuitaudit.stages.draws import Draws
 from circuitaudit.stages.measuring import ModelStage, Values, scores_of, stored_prompts
 from circuitaudit.stages.nodes import backups, single_knockouts
-from circuitaudit.stages.random_baseline import random_knockout
 from circuitaudit.stages.stage import File, Job
+from circuitaudit.stages.units import Units
 from circuitaudit.storage import store
 from circuitaudit.storage.parquet import read_cached
 
@@ -43,7 +42,9 @@ class Verify(ModelStage):
     outputs = {"differences": "measurements/verify/{key}.parquet"}
 
     circuit: File
+    units: Units
     means: File | None
+    spread: File | None
     scores: list[File]  # the first shard's tables; none if cross-entropy runs alone
     tokens: File
     rows: tuple[int, int]
@@ -63,7 +64,9 @@ class Verify(ModelStage):
             model=main.setup(backend="nnsight"),
             prompts=main.prompts,
             circuit=claim.circuit,
+            units=main.units,
             means=main.means(claim.primary),
+            spread=main.spread(claim.circuit, claim.primary) if scores else None,
             scores=scores,
             tokens=main.measure(TokenLosses, claim.circuit, claim.primary)[0],
             rows=main.shards[0].rows,
@@ -88,7 +91,8 @@ class Verify(ModelStage):
         start, stop = self.rows
         ids = np.unique(np.linspace(start, stop - 1, SAMPLE_ROWS).astype(int)).tolist()
         scores = self._stored_scores()
-        planned = self._sample_of_runs(circuit, library.shape) if scores else {}
+        draws = Draws(circuit, library.shape, self.seed, self.match, self.spread)
+        planned = self._sample_of_runs(circuit, draws) if scores else {}
         planned = {name: intervention for name, intervention in planned.items() if name in scores}
         if FROZEN in planned and _has_diverged(scores):
             del planned[FROZEN]  # there, rounding is amplified without bound
@@ -103,6 +107,8 @@ class Verify(ModelStage):
         def repeat(precision: str) -> Repeated:
             with library.computing_in(precision):
                 runner = self._runner(library, ids)
+                if scores:
+                    runner.coders = draws.with_directions(runner.coders, [0])
                 losses = token_losses(runner, circuit, self.method, ids)
                 values, margins = _scores_and_margins(runner, planned, scored)
                 if scores and (changes := backups(runner, circuit, self.method)):
@@ -134,21 +140,23 @@ class Verify(ModelStage):
 
         prompts = stored_prompts(self.prompts)
         rows = [prompts.rows[index] for index in ids]
+        sites = self.units.sites(library.shape)
         recorded = cache.record(
-            library, rows, ["prompt", "counterfactual"], self.model.batch_tokens
+            library, rows, ["prompt", "counterfactual"], self.model.batch_tokens, sites
         )
         runner = Runner(library, prompts, rows, recorded, seed=self.seed)
         runner.means = {self.method: store.verified(self.means)} if self.means else {}
+        runner.coders = self.units.coders(library.device)
         return runner
 
-    def _sample_of_runs(self, circuit: Circuit, shape: Shape) -> dict[str, Intervention]:
+    def _sample_of_runs(self, circuit: Circuit, draws: Draws) -> dict[str, Intervention]:
         method = self.method
         planned = BASELINES | dict(islice(ablations(circuit, method, self.complement).items(), 2))
         planned["restoration"] = restoration(circuit)
         planned[FROZEN] = knockout(circuit, method, frozen_norms=True)
         planned |= islice(single_knockouts(circuit, method).items(), 1)
-        if can_draw(circuit, shape):
-            planned["random:0"] = random_knockout(circuit, shape, method, self.seed, 0, self.match)
+        if draws.are_possible:
+            planned["random:0"] = knockout(draws.circuit(0), method)
         return planned
 
 

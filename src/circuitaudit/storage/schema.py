@@ -23,6 +23,7 @@ TABLES = {
     "cross_entropy": "method scope band answer_band flags",
     "method_verdicts": f"{VERDICT} {NEEDED}",
     "random_draws": "method draw:i necessity:f circuit",
+    "parts": "part kind layer:f basis neuronpedia push:f",
     "contexts": "axis context prompts:i circuit origin step:f counted:b left_out_because I1 I2",
     "matches": "seed head matched similarity:f runner_up:f",
     "controls": "control related_because everywhere:b task_digest",

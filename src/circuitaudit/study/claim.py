@@ -53,6 +53,7 @@ class Claim(Section):
     random_prompts: Positive | None = None  # for each draw; by default all
     random_match: Literal["any", "layer"] = "any"
     complement: Literal["auto", "heads", "all"] | None = None
+    intact_below: Count = 0  # the complement leaves out the layers under this one
     replicas: Replicas = Replicas()
     corpus: Annotated[list[str], OneOrMore, Distinct] = []
     evidence: Annotated[list[Evidence], OneOrMore, Distinct] = ["per_prompt"]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from circuitaudit.study import limits
+from circuitaudit.study.bases import DictionarySpec, DirectionSpec
 from circuitaudit.study.claim import Claim
 from circuitaudit.study.model import Engine
 from circuitaudit.study.section import Count, Section
@@ -15,6 +16,8 @@ from circuitaudit.study.thresholds import Thresholds
 class Study(Section):
     claims: Annotated[dict[str, Claim], Field(min_length=1, max_length=limits.CLAIMS)]
     tasks: dict[str, TaskSpec] = {}
+    dictionaries: dict[str, DictionarySpec] = {}
+    directions: dict[str, DirectionSpec] = {}
     thresholds: Thresholds = Thresholds()
     seed: Count = 0
     bootstrap: Annotated[Count, Field(ge=20, le=limits.BOOTSTRAP)] = 2000
