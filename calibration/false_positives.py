@@ -12,6 +12,7 @@ from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scope import Scope
 from circuitaudit.analysis.scores import Draws
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
+from circuitaudit.circuits.complement import HEADS
 from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.circuits.parts import Circuit, Node
 from circuitaudit.circuits.random import random_circuit
@@ -48,7 +49,7 @@ def random_heads(count: int) -> dict[str, int]:
         for _ in range(count)
     ]
     needed = necessary(runner, circuits)
-    alone = runner.measure([intact(), *(isolation(each, METHOD, "heads") for each in needed)])
+    alone = runner.measure([intact(), *(isolation(each, METHOD, HEADS) for each in needed)])
     recovered = [scores.mean() / alone[0].mean() for scores in alone[1:]]
     least = SETUP.thresholds.sufficiency
     enough = [each for each, share in zip(needed, recovered, strict=True) if share >= least]

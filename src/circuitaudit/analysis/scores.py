@@ -62,8 +62,8 @@ def read_runs(paths: Iterable[str], rows: int, draws: int) -> tuple[Scores, Draw
 
 def complete_runs(table: pd.DataFrame, rows: int) -> Scores:
     names, scores, scored = _by_run(table, rows)
-    for name, is_complete in zip(names, scored.all(axis=0), strict=True):
-        if not is_complete:
+    for name, column in zip(names, scored.T, strict=True):
+        if not column.all():
             raise AuditError(f"the run '{name}' does not have one score for each prompt.")
     return dict(zip(names, np.ascontiguousarray(scores.T), strict=True))
 

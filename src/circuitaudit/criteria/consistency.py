@@ -19,8 +19,9 @@ SHARE = 0.8
 def judge_contexts(contexts: pd.DataFrame, estimates: Estimates, setup: Setup) -> pd.DataFrame:
     """Fills in I1 and I2 for each context that counts."""
     judged = contexts.assign(I1="untested", I2="untested")
+    scopes = contexts["axis"] + ":" + contexts["context"]
     for row in contexts.index[contexts["counted"]]:
-        scope = f"{contexts.at[row, 'axis']}:{contexts.at[row, 'context']}"
+        scope = scopes[row]
         judged.at[row, "I1"] = necessity.judge(estimates, setup.primary, setup, scope).outcome
         judged.at[row, "I2"] = sufficiency.judge(estimates, setup.primary, setup, scope).outcome
     return judged
