@@ -1,161 +1,179 @@
-"""The three backends against plain TransformerLens hooks, on GPT-2 in float32."""
+"""The engine on GPT-2 in float32: beside TransformerLens's hooks, and beside the first release.
+
+Loading models is never timed. Name the parts to run, or none for all.
+"""
 
 import argparse
+import os
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from statistics import mean, median
 
 import numpy as np
 import torch
 
 from benchmarks.baseline import Hooks
-from benchmarks.setup import builtin_prompts, cached_runner, gpt2, interleaved, seconds
-from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
-from circuitaudit.circuits.parts import Circuit
-from circuitaudit.circuits.random import random_circuit
-from circuitaudit.engine.intervention import Intervention, intact, knockout
-from circuitaudit.engine.lanes import lanes_for
-from circuitaudit.engine.layers import Linear
+from benchmarks.claim import DRAWS, IOI, Job, random_knockouts, run_jobs, whole_claim
+from benchmarks.runs import RELEASE, release_checkout
+from benchmarks.setup import builtin_prompts, cached_runner, gpt2, seconds
+from circuitaudit.engine import cache
+from circuitaudit.engine.intervention import knockout
 from circuitaudit.engine.load import load_backend
-from circuitaudit.engine.readers import CrossEntropy, DirectEffectChange, Divergence, Reader, Score
 from circuitaudit.engine.runner import Runner
-from circuitaudit.methods import NODE_DEFAULTS
-from circuitaudit.models.shape import Shape
-from circuitaudit.stages import ablate, confounds, nodes, random_baseline, restore, specificity
-from circuitaudit.stages.activations import BASELINES
+from circuitaudit.stages.ablate import ablations
+from circuitaudit.stages.nodes import single_knockouts
+from circuitaudit.tasks.prompts import Prompts
 
-PROMPTS, DRAWS, ROUNDS, LIBRARY_RUNS = 64, 30, 3, 3
-BACKENDS = ("transformer_lens", "nnsight", "incremental")
-IOI = BUILTIN_CIRCUITS["ioi_wang2022"].circuit
-Work = list[tuple[str, type[Reader], list[Intervention]]]  # by job: its task, reader and runs
+TASKS = ("ioi", "sva")
+RANDOM_SHARE = 4  # the default study scores each random circuit on one prompt in this many
+START_TOKENS = 100
+# The release's own list of the same jobs, through its own engine.
+ON_RELEASE = """
+import sys
+from benchmarks import engine, setup
+prompts, engine.DRAWS = map(int, sys.argv[1:])
+backend = engine.load_backend("incremental", setup.gpt2())
+tasks = {task: setup.builtin_prompts(task, prompts) for task in ("ioi", "sva")}
+runners = {task: setup.cached_runner(backend, rows) for task, rows in tasks.items()}
+jobs = engine.whole_claim(backend.shape)
+print(setup.seconds(lambda: [runners[task].measure(runs, reader) for task, reader, runs in jobs]))
+"""
 
 
-def knockouts(circuits: list[Circuit]) -> Work:
-    return [("ioi", Score, [knockout(circuit, "mean") for circuit in circuits])]
+def runners_of(options: argparse.Namespace) -> dict[str, Runner]:
+    backend = load_backend("incremental", gpt2())
+    return {task: cached_runner(backend, builtin_prompts(task, options.prompts)) for task in TASKS}
 
 
-def whole_claim(shape: Shape) -> Work:
-    """The model jobs of the default study's first claim, as its stages plan them."""
-    shared = {
-        "complement": "auto",
-        "everywhere": True,
-        "seed": 0,
-        "match": "any",
-        "draws": [0, DRAWS],
+def claim(options: argparse.Namespace) -> None:
+    """All interventions of the IOI claim. Filling the cache is not timed."""
+    runners = runners_of(options)
+    random_prompts = options.prompts // RANDOM_SHARE
+    on_all = whole_claim(runners["ioi"], draws=options.draws)
+    on_some = whole_claim(runners["ioi"], random_prompts, options.draws)
+    with tempfile.TemporaryDirectory() as scratch:
+        release = options.release or release_checkout(Path(scratch) / "release")
+        contenders: dict[str, Callable[[], float]] = {
+            "hooks": lambda: _seconds_of_hooks(runners, on_all),
+            RELEASE: lambda: _seconds_on_release(release, options),
+            "now": lambda: seconds(lambda: run_jobs(runners, on_all)),
+            f"now, with random_prompts: {random_prompts}": lambda: seconds(
+                lambda: run_jobs(runners, on_some)
+            ),
+        }
+        # They take turns, so that the machine's drift hits them alike.
+        rounds = [[timed() for timed in contenders.values()] for _ in range(options.rounds)]
+    times = dict(zip(contenders, map(median, zip(*rounds, strict=True)), strict=True))
+    print(f"The IOI claim's {sum(len(job.runs) for job in on_all)} interventions")
+    for name, spent in times.items():
+        print(
+            f"  {name}: {spent:.1f} s, {times['hooks'] / spent:.1f} times as fast as the hooks "
+            f"and {times[RELEASE] / spent:.2f} times as fast as {RELEASE}"
+        )
+
+
+def _seconds_of_hooks(runners: dict[str, Runner], jobs: list[Job]) -> float:
+    """Their pass costs the same whatever it ablates, so a few stand for the rest.
+
+    They score every run on all prompts, and are spared reading losses, norms and heads.
+    """
+    hooks, total = Hooks(gpt2()), 0.0
+    for task, runner in runners.items():
+        sample = [knockout(IOI.everywhere, method) for method in ("mean", "resample", "zero")]
+        scores, times = zip(*(hooks.run(runner, run) for run in sample), strict=True)
+        np.testing.assert_allclose(replace(runner).measure(sample), scores, atol=2e-3)
+        total += median(times) * sum(len(job.runs) for job in jobs if job.task == task)
+    return total
+
+
+def _seconds_on_release(release: Path, options: argparse.Namespace) -> float:
+    command = [sys.executable, "-c", ON_RELEASE, str(options.prompts), str(options.draws)]
+    environment = os.environ | {"PYTHONPATH": str(release.absolute() / "src")}
+    return float(subprocess.check_output(command, cwd=release, env=environment).split()[-1])
+
+
+def knockouts(options: argparse.Namespace) -> None:
+    """Kinds of knockout, under mean ablation."""
+    runner, hooks = runners_of(options)["ioi"], Hooks(gpt2())
+    drawn = random_knockouts(runner, "mean", draws=options.draws)
+    kinds = {
+        "26 random heads at IOI's positions": drawn,
+        "26 random heads at all positions": [knockout(r.circuit.everywhere, "mean") for r in drawn],
+        "One IOI head at its position": list(single_knockouts(IOI, "mean").values()),
     }
-
-    def job(
-        task: str, stage: Callable[..., dict[str, Intervention]], method: str
-    ) -> tuple[str, type[Reader], list[Intervention]]:
-        return task, Score, list(stage(IOI, shared | {"method": method}, shape).values())
-
-    work: Work = [(task, Score, list(BASELINES.values())) for task in ("ioi", "sva")]
-    for method in NODE_DEFAULTS:
-        stages = (ablate, random_baseline, confounds, specificity)
-        work += [job("ioi", stage.interventions, method) for stage in stages]
-        work += [job("sva", specificity.interventions, method)]
-        work += [("ioi", CrossEntropy, [intact(), knockout(IOI, method)])]
-    work += [job("ioi", stage.interventions, "mean") for stage in (nodes, restore)]
-    knocked, alone, _ = job("ioi", ablate.interventions, "mean")[2]
-    return [*work, ("ioi", DirectEffectChange, [knocked]), ("ioi", Divergence, [alone])]
+    for title, runs in kinds.items():
+        baseline = mean(hooks.run(runner, run)[1] for run in runs[:3])
+        ours = seconds(partial(run_jobs, {"ioi": runner}, [Job("ioi", runs)])) / len(runs)
+        print(f"{title}: {ours:.3f} s a run, {baseline / ours:.1f} times as fast as the hooks")
 
 
-@contextmanager
-def counted_products() -> Iterator[dict[str, float]]:
-    """The floating-point operations of the incremental backend's products, and their time."""
-    total, original = {"flop": 0.0, "seconds": 0.0}, Linear.__call__
+def shared_start(options: argparse.Namespace) -> None:
+    """The claim as the default study has it, from the filling of the cache on."""
+    backend = load_backend("incremental", gpt2())
+    plain = {task: builtin_prompts(task, options.prompts) for task in TASKS}
+    longer = {task: _behind_a_start(prompts) for task, prompts in plain.items()}
 
-    def counting(self: Linear, x: torch.Tensor) -> torch.Tensor:
+    def cost(tasks: dict[str, Prompts]) -> tuple[float, int]:
         start = time.perf_counter()
-        result = original(self, x)
-        spent = time.perf_counter() - start
-        total["seconds"] += spent
-        flop = 2 * result.numel() * x.shape[-1]
-        total["flop"] += flop
-        return result
+        runners = {task: cached_runner(backend, prompts) for task, prompts in tasks.items()}
+        random_prompts = options.prompts // RANDOM_SHARE
+        run_jobs(runners, whole_claim(runners["ioi"], random_prompts, options.draws))
+        return time.perf_counter() - start, sum(map(_cache_bytes, runners.values()))
 
-    Linear.__call__ = counting
-    try:
-        yield total
-    finally:
-        Linear.__call__ = original
+    rounds = [(cost(plain), cost(longer)) for _ in range(options.rounds)]
+    before, after = np.median(rounds, axis=0)
+    time_added, cache_added = after / before - 1
+    print(
+        f"A shared start of {START_TOKENS} tokens adds {time_added:.0%} to the claim's "
+        f"{before[0]:.1f} s, and {cache_added:.0%} to its cache of {before[1] / 1e6:.0f} MB."
+    )
+    sample = Prompts(longer["ioi"].rows[:4])
+    runs = [*ablations(IOI, "mean", "auto").values(), knockout(IOI.everywhere, "zero")]
+    ours = cached_runner(backend, sample).measure(runs)
+    theirs = cached_runner(load_backend("nnsight", gpt2()), sample).measure(runs)
+    print(
+        f"  Scores differ from nnsight's by {np.abs(np.subtract(ours, theirs)).max():.1g} at most."
+    )
 
 
-def peak_flops() -> float:
-    """The best rate of either matrix product, over GPT-2's shapes."""
-    rates = []
-    for inputs, outputs in ((768, 768), (768, 3072), (3072, 768)):
-        x, weight = torch.randn(1024, inputs), torch.randn(outputs, inputs)
-        for product in (Linear(weight, None), partial(torch.nn.functional.linear, weight=weight)):
-            rates += [2 * x.numel() * outputs / seconds(partial(product, x)) for _ in range(20)]
-    return max(rates)
+def _behind_a_start(prompts: Prompts) -> Prompts:
+    """The same random tokens, put before every text."""
+    start = tuple(np.random.default_rng(0).integers(1000, 20000, START_TOKENS).tolist())
+    rows = [
+        replace(
+            row,
+            tokens=start + row.tokens,
+            counterfactual=start + row.counterfactual,
+            positions={name: at + START_TOKENS for name, at in row.positions.items()},
+        )
+        for row in prompts.rows
+    ]
+    return replace(prompts, rows=tuple(rows))
+
+
+def _cache_bytes(runner: Runner) -> int:
+    files = map(cache.tensors_of, [runner.activations, *runner.means.values()])
+    return sum(tensor.nbytes for file in files for tensor in file.values())
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (claim, knockouts, shared_start)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--skip-claim", action="store_true", help="saves five minutes")
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument("--release", type=Path, help=f"a checkout of {RELEASE}; by default, git's")
+    parser.add_argument("--prompts", type=int, default=144)
+    parser.add_argument("--draws", type=int, default=DRAWS)
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
-    folder, tasks = gpt2(), {task: builtin_prompts(task, PROMPTS) for task in ("ioi", "sva")}
-    backends = {name: load_backend(name, folder) for name in BACKENDS}
-    runners = {
-        name: {t: cached_runner(b, p) for t, p in tasks.items()} for name, b in backends.items()
-    }
-    hooks, shape, peak = Hooks(folder), backends["incremental"].shape, peak_flops()
-
-    def run(own: dict[str, Runner], work: Work) -> list[np.ndarray]:
-        return [values for task, reader, runs in work for values in own[task].measure(runs, reader)]
-
-    def run_hooks(work: Work) -> list[np.ndarray]:
-        """Every run as a plain knockout pass; it is spared reading losses, norms and heads."""
-        return [
-            s for task, _, runs in work for s in hooks.scores(runners["incremental"][task], runs)
-        ]
-
-    draws = [random_circuit(IOI, shape, 0, draw, "any") for draw in range(DRAWS)]
-    check = knockouts(draws[:1])
-    for own in runners.values():  # also warms each up
-        np.testing.assert_allclose(run(own, check), run_hooks(check), atol=1e-3)
-    rows = {
-        "26 random heads at IOI's positions": knockouts(draws),
-        "26 random heads at all positions": knockouts([draw.everywhere for draw in draws]),
-        "one IOI head at its position": knockouts([Circuit.of([node]) for node in IOI.nodes]),
-    } | ({} if options.skip_claim else {"all of one IOI claim's interventions": whole_claim(shape)})
-
-    tokens = sum(row.size for row in tasks["ioi"].rows)
-    print(f"{PROMPTS} prompts, {tokens} tokens, {torch.get_num_threads()} threads.")
-    print(f"The matrix-product peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    columns = ["Work", "Runs", "Baseline, s a run", *BACKENDS]
-    print(f"| {' | '.join([*columns, 'Against nnsight', 'Share of peak', 'Time in products'])} |")
-    print("|---" * 9 + "|")
-    for title, work in rows.items():
-        totals = dict.fromkeys(["hooks", *BACKENDS], 0.0)
-        rounds = ROUNDS if len(work) == 1 else 1  # many jobs even the noise out as well
-        with counted_products() as products:
-            for task, reader, runs in work:
-                # A library's pass costs the same whatever it ablates, so a few stand for the rest.
-                sample = [(task, reader, runs[:LIBRARY_RUNS])]
-                contenders = {name: partial(run, own, sample) for name, own in runners.items()}
-                contenders["hooks"] = partial(run_hooks, sample)
-                contenders["incremental"] = partial(
-                    run, runners["incremental"], [(task, reader, runs)]
-                )
-                for name, spent in interleaved(contenders, rounds).items():
-                    totals[name] += spent * (
-                        1 if name == "incremental" else len(runs) / len(sample[0][2])
-                    )
-        runs, ours = sum(len(runs) for _, _, runs in work), totals["incremental"]
-        cells = [title, str(runs), f"{totals['hooks'] / runs:.2f}"]
-        cells += [f"{totals['hooks'] / totals[name]:.1f}x" for name in BACKENDS]
-        cells += [f"{totals['nnsight'] / ours:.1f}x"]
-        cells += [
-            f"{share / rounds / ours:.0%}"
-            for share in (
-                products["flop"] / peak,
-                products["seconds"] / lanes_for(backends["incremental"]),
-            )
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"{options.prompts} prompts, {options.draws} draws, {torch.get_num_threads()} threads.")
+    for name in options.parts or parts:
+        parts[name](options)
 
 
 if __name__ == "__main__":
