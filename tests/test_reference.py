@@ -49,6 +49,7 @@ def test_gpt2_through_snakemake(tmp_path):
     ("name", "backend"),
     [
         ("gpt2", "incremental"),
+        pytest.param("answers", "incremental", marks=pytest.mark.slow),
         pytest.param("gpt2", "nnsight", marks=pytest.mark.slow),
         pytest.param("gpt2", "transformer_lens", marks=pytest.mark.slow),
         pytest.param("parts", "incremental", marks=pytest.mark.slow),

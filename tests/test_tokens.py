@@ -241,6 +241,11 @@ def test_the_end_in_word_idxs_tells_whether_it_counts_bos(tokenizer, tmp_path, e
     assert task.main.rows[0].positions.get("X") == position
 
 
+def test_a_no_break_space_is_kept_and_cautioned(load):
+    task = load(ROW | {"prompt": "Is\u00a0grass", "pos_X": "2.0E+00"}, align=True)
+    assert "\u00a0" in task.main.rows[0].text and "U+00A0" in task.cautions[0]
+
+
 def test_unequal_pairs_need_align(load):
     row = ROW | {"counterfactual": "Is New York red?"}
     with pytest.raises(AuditError, match=r"has 6. Set `align: true`"):

@@ -16,7 +16,7 @@ from circuitaudit.tasks.spacing import TRAILING_SPACE
 YEARS = tuple(f"{year:02}" for year in range(100))
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:\.0+)?")
+_NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?([eE]\+?0?[0-9])?")  # 46, 46.0 or 4.6E+01
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # As Python writes a list or a tuple, and as NumPy writes an array, without commas.
 _LIST_OF_WORDS = re.compile(rf"\[(?:\s*(?:{_QUOTED}),?)+\s*\]|\((?:\s*(?:{_QUOTED}),?)+\s*\)")
@@ -47,8 +47,8 @@ def prompt(cell: object) -> str | Conversation:
 
 def whole_number(cell: object) -> int:
     typed = text(cell).strip()
-    if number := _WHOLE_NUMBER.fullmatch(typed):
-        return int(number[1])
+    if _NUMBER.fullmatch(typed) and Decimal(typed) == int(Decimal(typed)):
+        return int(Decimal(typed))
     raise AuditError(f"{typed!r:.40} is not a whole number from 0 up. Write digits only.")
 
 

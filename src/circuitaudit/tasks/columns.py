@@ -266,6 +266,7 @@ def _missing(name: str, header: Sequence[str], unused: Sequence[str]) -> str:
         f"no column '{name}' among: {found:.200}. Add it, or name yours with the task's "
         f"`columns: {{{name}: YOUR_COLUMN}}`."
         + (f" `metric: {without}` needs none." if without else "")
+        + (" For greater-than, call the years `label`." if name == "incorrect_idx" else "")
     )
 
 

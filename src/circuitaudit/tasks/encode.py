@@ -1,5 +1,6 @@
 """Tokenises a task, and refuses the rows that would give a wrong number."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from circuitaudit.tasks.rows import Answer, Conversation, Row, Task, Text
 from circuitaudit.tasks.spacing import other_spelling
 
 NO_COUNTERFACTUAL = "none"  # the name of the one test set of a task that has none
+# Control characters, and the spaces that pasting from a web page leaves.
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\u00a0\u200b\u202f\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -222,6 +225,11 @@ def _cautions(task: Task, tokenizer: Tokenizer, scored: list[Prompt]) -> Iterato
             "`bos: false` leaves out the BOS that the model's tokenizer adds, and such models "
             "often fail without it."
         )
+    if odd := [row for row in task.rows if _invisible(row)]:
+        yield (
+            f"{len(odd)} of {len(task.rows)} rows hold an invisible character, such as a no-break "
+            f"space, which changes their tokens (first: U+{ord(_invisible(odd[0])):04X})."
+        )
     if not task.rows[0].counterfactuals:
         yield (
             "With no counterfactuals, the other prompts stand in for them. A `counterfactual` "
@@ -232,3 +240,10 @@ def _cautions(task: Task, tokenizer: Tokenizer, scored: list[Prompt]) -> Iterato
             "Under `metric: kl` any model does the task: it measures how the model tells the two "
             "texts apart, not whether it answers rightly."
         )
+
+
+def _invisible(row: Row) -> str:
+    """The first such character in the row's texts, if there is one."""
+    texts = [text for text in (*row.texts, *row.answers, *row.foils) if isinstance(text, str)]
+    found = _INVISIBLE.search("".join(texts))
+    return found[0] if found else ""

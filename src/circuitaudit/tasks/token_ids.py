@@ -81,7 +81,7 @@ def with_word_indices(task: Task, tokenizer: Tokenizer) -> Task:
             "of every prompt for this tokenizer, with or without BOS."
         )
         return replace(task, assumed=(*task.assumed, note))
-    positions = {name: index - shift for name, index in indices.items()}
+    positions = {name: index - shift for name, index in sorted(indices.items())}
     rows = tuple(replace(row, token_positions=positions) for row in task.rows)
     return replace(task, rows=rows, assumed=(*task.assumed, note))
 
