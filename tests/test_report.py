@@ -24,6 +24,7 @@ from circuitaudit.report.parts import map_cell
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.tex_text import macro_stem, slugs
 from circuitaudit.report.untested import gaps
+from circuitaudit.storage.schema import frame
 from circuitaudit.storage.tables import SUMMARY, Tables
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
@@ -276,6 +277,38 @@ def test_a_circuit_of_10000_edges_is_cut_short(tables, report):
     assert len(source) < len(report)
     assert "Left out: 9,800 more edges" in source
     assert "Left out: 9,800 more rows" in source
+
+
+def with_features(tables, count):
+    """The claim `features`, of that many in three layers, of which the last matters most."""
+    tables = with_claims(tables, {"features": "one_stage"})
+    parts = [
+        (f"res{n % 3}.f{n}", "feature", n % 3, f"res{n % 3}", f"toy/{n % 3}-res/{n}", n / count)
+        for n in range(count)
+    ]
+    row = tables["estimates"].query("quantity == 'necessity'").iloc[0].to_dict()
+    rows = [row | {"quantity": "error_necessity", "estimate": 0.43, "ci_low": 0.4, "ci_high": 0.5}]
+    rows += [row | {"scope": f"node:{part[0]}", "estimate": part[5] / 9} for part in parts[-100:]]
+    return edited(
+        tables,
+        parts=frame("parts", parts).assign(claim="features"),
+        claims=tables["claims"].assign(
+            circuit=" ".join(part[0] for part in parts), complement="features"
+        ),
+        estimates=pd.concat([tables["estimates"], pd.DataFrame(rows)]),
+    )
+
+
+def test_5000_features_are_shown_by_layer_with_the_largest_named_and_linked(tables):
+    source = report_html(with_features(tables, 5000))
+    text = Page(source).text
+    assert len(source) < MB / 4
+    assert "1 1,667 features res1.f4999 res1.f4996 res1.f4993" in text
+    assert "The largest 30 parts, of 5,000" in text and "Left out: 4,800 more" in text
+    assert '<a href="https://www.neuronpedia.org/toy/1-res/4999">res1.f4999</a>' in source
+    assert "The errors' necessity is 0.43 [0.40, 0.50]" in text
+    assert {"Parts in each layer", "errors alone"} <= set(Page(source).by_tag["text"])
+    assert "every other feature and error of its dictionaries, by position (Marks" in text
 
 
 @pytest.mark.slow

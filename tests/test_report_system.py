@@ -85,7 +85,8 @@ def test_scorecard_equals_the_parquet(tables, opened):
         if row["criterion"] == "I4" and expected:
             assert shown == f"{expected[0]:.0f} of 3 axes"
         else:
-            assert numbers(shown) == as_printed(expected[:2] if "least" in shown else expected)
+            count = 1 if shown.endswith("inf") else 2 if "least" in shown else 3
+            assert numbers(shown) == as_printed(expected[:count])
 
 
 def test_each_claims_numbers_equal_the_parquet(tables, opened):

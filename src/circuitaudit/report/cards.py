@@ -10,6 +10,7 @@ from circuitaudit.report.cells import Grid, estimate_in, outcome_in, shown, text
 from circuitaudit.report.findings import dissociation_findings, findings
 from circuitaudit.report.overview import criteria
 from circuitaudit.report.results import ClaimResults
+from circuitaudit.report.units import dictionaries_grid, layers_grid, unit_findings
 from circuitaudit.storage.tables import Tables
 from circuitaudit.wording import number
 
@@ -20,6 +21,8 @@ class Card:
     verdicts: Grid
     methods: Grid
     breakdown: Grid
+    layers: Grid
+    dictionaries: Grid
     cross_entropy: Grid
     contexts: Grid
     matches: Grid
@@ -37,11 +40,14 @@ def card(results: ClaimResults) -> Card:
         verdicts=_verdicts(results),
         methods=_methods(results),
         breakdown=_breakdown(results),
+        layers=layers_grid(results),
+        dictionaries=dictionaries_grid(results),
         cross_entropy=cross_entropy_grid(results.tables, results.name),
         contexts=_contexts(results),
         matches=_matches(results["matches"]),
         findings=[
             *findings(results.estimates, results.primary),
+            *unit_findings(results),
             *dissociation_findings(results["dissociation"]),
         ],
         provenance=list(_provenance(results)),
@@ -90,7 +96,8 @@ def _methods(results: ClaimResults) -> Grid:
                 judged[method, "I3"],
             ]
         )
-    header = ["Method", "I1 necessity", "Random", "Frozen norms", "I2 R", "Empty R", "I3 ratio"]
+    i2 = "I2 restoration" if results.is_mediator else "I2 R"
+    header = ["Method", "I1 necessity", "Random", "Frozen norms", i2, "Empty R", "I3 ratio"]
     return Grid(header, rows)
 
 

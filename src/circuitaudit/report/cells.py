@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import isinf
 from typing import Any
 
 import pandas as pd
@@ -18,6 +19,8 @@ class Grid:
 
 def shown(estimate: Estimate, beside: float | None = None) -> str:
     """A value with its interval, never rounded to the threshold that it stands beside."""
+    if estimate.low == estimate.high == estimate.value and isinf(estimate.value):
+        return number(estimate.value)
     bounds = interval(estimate.low, estimate.high, beside)
     bounds = f"({bounds})" if bounds[:1].isalpha() else bounds
     return f"{number(estimate.value, beside)} {bounds}".strip()

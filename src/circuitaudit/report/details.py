@@ -60,12 +60,12 @@ def controls_grid(results: ClaimResults) -> Grid:
     rows = []
     for control in results["controls"].to_dict("records"):
         for method in results.methods:
-            own = Comparison.of(
+            comparison = Comparison.of(
                 results.estimates, method, control["control"], control["everywhere"]
             )
-            against = (own.control, own.ratio, own.normalised)
-            values = [shown(estimate) if own.can_do else "n/a" for estimate in against]
-            rows.append([own.name, method, shown(own.task), *values])
+            against = (comparison.control, comparison.ratio, comparison.normalised)
+            values = [shown(estimate) if comparison.can_do else "n/a" for estimate in against]
+            rows.append([comparison.name, method, shown(comparison.task), *values])
     header = ["Necessity on task", "Necessity on control", "Ratio", "Normalised ratio"]
     return Grid(["Control", "Method", *header], rows)
 
@@ -156,12 +156,12 @@ def _outcome(p: Estimate, side: str) -> str:
 
 
 def nodes_grid(results: ClaimResults) -> Grid:
-    return _ranked(["Node", "Necessity alone"], results.scoped("necessity", "node"))
+    return _ranked(["Part", "Necessity alone"], results.scoped("necessity", "node"))
 
 
 def backups_grid(results: ClaimResults) -> Grid:
     backups = results.scoped("backup", "node")
-    known = {head: own for head, own in backups.items() if not own.is_missing}
+    known = {head: rise for head, rise in backups.items() if not rise.is_missing}
     return _ranked(["Head", "Backup"], known)
 
 
@@ -183,5 +183,7 @@ def minimality_grid(results: ClaimResults) -> Grid:
     }
     first = next((measured for measured, _ in columns.values()), {})
     order = sorted(first, key=lambda part: inf if first[part].is_missing else first[part].value)
-    rows = [[part, *(form(own[part]) for own, form in columns.values())] for part in order]
+    rows = [
+        [part, *(form(measured[part]) for measured, form in columns.values())] for part in order
+    ]
     return Grid([results.part.capitalize(), *columns], rows)

@@ -1,11 +1,21 @@
 """A claim's figures and their captions, the same in the report and in the paper."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from circuitaudit.analysis.estimates import Estimate
 from circuitaudit.criteria.consistency import AXES
 from circuitaudit.report.cells import shown
-from circuitaudit.report.charts import Figure, HeadMap, Intervals, Panel, Row, SizeCurve
+from circuitaudit.report.charts import (
+    Figure,
+    HeadMap,
+    Intervals,
+    LayerCounts,
+    Panel,
+    Row,
+    SizeCurve,
+)
 from circuitaudit.report.parts import map_cell
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.wording import counted, threshold
@@ -14,7 +24,9 @@ MOST_CONTEXTS = 16  # rows that fit a page
 
 
 def claim_figures(results: ClaimResults) -> list[Figure]:
-    figures = [_methods(results), *_heads(results), *_contexts(results), *_size_curve(results)]
+    figures = [_methods(results)]
+    for kind in (_layers, _errors, _heads, _contexts, _size_curve):
+        figures += kind(results)
     if results.estimates.does_the_task():
         return figures
     warning = "The model does not do the task, so these values say nothing about the circuit."
@@ -34,13 +46,15 @@ def _necessity_and_r(
             for quantity in ("necessity", "random_necessity", "sufficiency", "empty_sufficiency")
         )
         necessity.append(Row(label, knockout, random, drawn))
-        recovered.append(Row(label, alone, empty))
+        if results.is_mediator:
+            recovered.append(Row(label, get("restoration", scope=scope), Estimate()))
+        else:
+            recovered.append(Row(label, alone, empty))
+    sufficiency = "Restoration" if results.is_mediator else f"Sufficiency R, by {by}"
     limits = results.thresholds
     return [
         Intervals(f"Necessity, by {by}", necessity, limits["necessity"], "mean of random circuits"),
-        Intervals(
-            f"Sufficiency R, by {by}", recovered, limits["sufficiency"], "circuit ablated too"
-        ),
+        Intervals(sufficiency, recovered, limits["sufficiency"], "circuit ablated too"),
     ]
 
 
@@ -56,11 +70,39 @@ def _methods(results: ClaimResults) -> Figure:
         if draws
         else "No random circuit was drawn."
     )
+    kept = "R the share kept when its complement is"
+    if results.is_mediator:
+        kept = "restoration the share that returns when it is written into the counterfactual"
     caption = (
-        "Necessity is the share of the score lost when the circuit is ablated, and R the share "
-        f"kept when its complement is, by ablation method, with 95% intervals. {random}"
+        f"Necessity is the share of the score lost when the circuit is ablated, and {kept}, by "
+        f"ablation method, with 95% intervals. {random}"
     )
     return Figure("methods", caption, _necessity_and_r(results, "method", cases))
+
+
+def _layers(results: ClaimResults) -> Iterator[Figure]:
+    layers = results["parts"]["layer"].dropna().astype(int)
+    if layers.nunique() > 1:
+        counts = dict(Counter(layers.tolist()))
+        panel = LayerCounts("Parts in each layer", counts, results.claim["layers"])
+        yield Figure("layers", "How many of the circuit's parts lie in each layer.", [panel])
+
+
+def _errors(results: ClaimResults) -> Iterator[Figure]:
+    get = results.estimates.get
+    rows = [
+        Row(method, get("necessity", method), get("error_necessity", method))
+        for method in results.methods
+        if get("error_necessity", method).n
+    ]
+    if rows:
+        caption = (
+            "How much the dictionaries' errors carry: the share of the score that is lost when "
+            "they alone are ablated, beside the circuit's, with 95% intervals."
+        )
+        title = "Necessity of the circuit and of the errors"
+        panel = Intervals(title, rows, results.limit("I1"), "errors alone")
+        yield Figure("errors", caption, [panel])
 
 
 def _heads(results: ClaimResults) -> Iterator[Figure]:
@@ -102,9 +144,8 @@ def _contexts(results: ClaimResults) -> Iterator[Figure]:
         if len(names) < 2:
             continue
         cases = [(name, results.primary, f"{axis}:{name}") for name in names[:MOST_CONTEXTS]]
-        caption = (
-            f"Necessity and R by {axis}, under {results.primary} ablation, with 95% intervals."
-        )
+        both = "Necessity and restoration" if results.is_mediator else "Necessity and R"
+        caption = f"{both} by {axis}, under {results.primary} ablation, with 95% intervals."
         if len(names) > len(cases):
             caption += f" These are the first {len(cases)} of the {len(names)} that count."
         if left_out := len(listed) - len(names):

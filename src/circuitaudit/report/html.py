@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from circuitaudit.report import details
+from circuitaudit.report import details, units
 from circuitaudit.report.cards import card, circuit_by_task_grid
 from circuitaudit.report.cautions import leading
 from circuitaudit.report.characters import QUOTED_KEY, visible
@@ -79,6 +79,8 @@ def _section(results: ClaimResults, share: int, is_illustrated: bool) -> str:
         "primary": results.primary,
         "figures": _figures(results) if is_illustrated else {},
         "nodes": details.nodes_grid(results),
+        "largest": units.largest_grid(results),
+        "links": units.neuronpedia_links(results),
         "backups": details.backups_grid(results),
         "controls": details.controls_grid(results),
         "control_notes": list(details.control_notes(results)),

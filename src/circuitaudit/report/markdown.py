@@ -59,6 +59,8 @@ def _card(card: Card) -> list[str]:
         *_table("### By method", card.methods),
         *_bullets("Under the primary method", card.findings),
         *_table("### Breakdown", card.breakdown),
+        *_table("### Parts by layer", card.layers),
+        *_table("### Dictionaries", card.dictionaries),
         *_table("### Cross-entropy delta", card.cross_entropy),
         *_table("### Contexts", card.contexts),
         *_table("### Matched heads", card.matches),

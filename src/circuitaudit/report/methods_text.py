@@ -30,6 +30,13 @@ METRICS = {
     "accuracy": "accuracy",
     "kl": "KL divergence from the intact model's prediction",
 }
+COMPLEMENTS = {
+    "heads": "every other head",
+    "all": "every other head and MLP",
+    "neurons": "every other neuron",
+    "features": "every other feature and error of its dictionaries",
+    "directions": "all that is orthogonal to its directions",
+}
 # By the name of a method or of a kind of evidence.
 SOURCES = {
     "mean": references.WANG,
@@ -101,11 +108,16 @@ def _sources(names: Sequence[str]) -> tuple[Reference, ...]:
 def _subject(results: ClaimResults) -> Sentence:
     claim = results.claim
     revision = f" (revision {claim['revision'][:12]})" if text(claim["revision"]) else ""
+    directions = results.study.get("directions", {})
+    named = {part.partition("@")[0] for part in results.parts}.intersection(directions)
+    is_everywhere = any(directions[name]["site"] == "everywhere" for name in named)
     proposed = ", proposed on separate discovery prompts," if claim["proposed"] else ""
     return Sentence(
         f"The claim {results.name} is a circuit of {described(results.parts)}{proposed} in "
         f"{claim['model']}{revision}, scored by {METRICS[claim['metric']]} on "
         f"{counted(claim['prompts'], 'prompt')} of {claim['task']}"
+        + (", with a direction ablated throughout the residual stream" if is_everywhere else ""),
+        (references.ARDITI,) if is_everywhere else (),
     )
 
 
@@ -139,24 +151,34 @@ def _ablations(results: ClaimResults) -> Sentence:
 
 def _complement(results: ClaimResults) -> Sentence:
     if results.claim["is_edges"]:
-        rest = "edge"
-    elif results.claim["complement"] == "all":
-        rest = "head and MLP, by position, with the embeddings live"
-    else:
-        rest = "head, by position, with the MLPs and embeddings live"
-    return Sentence(f"the complement is every other {rest}")
+        return Sentence("the complement is every other edge")
+    if results.is_mediator:
+        return Sentence(
+            "the circuit is of directions alone, so I2 uses restoration in place of R: the share "
+            "of the gap to the counterfactuals that returns when their values are patched in",
+            (references.MAKELOV,) if results.estimates.get("restoration_read").n else (),
+        )
+    kinds = results.claim["complement"].split("+")
+    clause = f"the complement is {listed(COMPLEMENTS[kind] for kind in kinds)}, by position"
+    if kinds == ["heads"]:
+        clause += ", with the MLPs live"
+    if layer := results.spec.get("intact_below"):
+        clause += f", with the layers under {layer} left intact"
+    return Sentence(clause, (references.MARKS,) if "features" in kinds or layer else ())
 
 
 def _random(results: ClaimResults) -> Sentence:
     draws = results.get("random_p").n
     if not draws:
         return Sentence("no random circuit was drawn")
-    like = "size and positions"
-    if results.claim["is_edges"]:
-        like = "shape"
-    elif results.claim["random_match"] == "layer":
-        like = "size, positions and, where possible, layers"
-    clause = f"the baseline is {counted(draws, 'random circuit')} of the same {like}"
+    matched = ["shape"] if results.claim["is_edges"] else ["size", "positions"]
+    if results.kinds & {"head", "MLP"} and results.claim["random_match"] == "layer":
+        matched.append("layers where possible")
+    clause = f"the baseline is {counted(draws, 'random circuit')} of the same {listed(matched)}"
+    if results.kinds & {"neuron", "feature"}:
+        clause += ", whose units are moved about as far by ablation as the circuit's"
+    if "direction" in results.kinds:
+        clause += ", with directions drawn by the covariance of the activations"
     prompts = results.spec.get("random_prompts")
     if prompts and prompts < results.claim["prompts"]:
         clause += f", each scored on {prompts:,} of the prompts in rotation"

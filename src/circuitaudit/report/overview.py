@@ -126,11 +126,11 @@ def _needs(results: ClaimResults) -> dict[str, str]:
     limits = {name: threshold(limit) for name, limit in results.thresholds.items()}
     random = number(results.get("random_necessity").value, results.thresholds["random"])
     return {
-        "I1": f"over {limits['necessity']}, and random ({random}) under {limits['random']}",
-        "I2": f"{limits['sufficiency']} or more",
-        "I3": f"over {limits['specificity']}, and necessity over {limits['necessity']}",
-        "I4": "2 of: templates, seeds, checkpoints",
-        "I5": f"{limits['method_spread']} or less, and the same I1 and I2",
+        "I1": f"> {limits['necessity']}, random ({random}) < {limits['random']}",
+        "I2": f"{'restoration' if results.is_mediator else 'R'} >= {limits['sufficiency']}",
+        "I3": f"ratio > {limits['specificity']}, necessity > {limits['necessity']}",
+        "I4": "2 of templates, seeds, checkpoints",
+        "I5": f"spread <= {limits['method_spread']}, same I1 and I2",
     }
 
 

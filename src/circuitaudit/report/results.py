@@ -1,6 +1,7 @@
 """One claim's part of the published tables."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -8,6 +9,7 @@ import pandas as pd
 from circuitaudit.analysis.estimates import Estimate, Estimates
 from circuitaudit.report.cautions import ranked
 from circuitaudit.report.cells import outcome_in
+from circuitaudit.report.parts import kind_of
 from circuitaudit.storage.tables import Tables
 
 THRESHOLDS = {"I1": "necessity", "I2": "sufficiency", "I3": "specificity", "I5": "method_spread"}
@@ -51,6 +53,15 @@ class ClaimResults:
     def limit(self, criterion: str) -> float:
         """The threshold of a criterion's estimate."""
         return self.thresholds[THRESHOLDS[criterion]]
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        return set(map(kind_of, self.parts))
+
+    @property
+    def is_mediator(self) -> bool:
+        """Directions alone, whose I2 is judged by restoration."""
+        return self.kinds == {"direction"}
 
     @property
     def has_counterfactuals(self) -> bool:

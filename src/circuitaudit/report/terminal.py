@@ -136,14 +136,15 @@ def _print_cautions(console: Console, cautions: Sequence[str], most: int) -> Non
 
 
 def _criteria_table(criteria: Sequence[Criterion]) -> list[Text]:
-    outcomes = max(len(criterion.outcome) for criterion in criteria)
-    values = max(len(criterion.value) for criterion in criteria)
+    values = [criterion.value.removeprefix("spread ") for criterion in criteria]
+    outcome_width = max(len(criterion.outcome) for criterion in criteria)
+    value_width = max(map(len, values))
     return [
         plain(f"{criterion.key} {criterion.name:<17}")
-        + plain(f"{criterion.outcome:<{outcomes}}", COLOURS[criterion.outcome])
-        + plain(f"  {criterion.value:<{values}}  ")
+        + plain(f"{criterion.outcome:<{outcome_width}}", COLOURS[criterion.outcome])
+        + plain(f" {value:<{value_width}} ")
         + plain(f"needs {criterion.needs}", "dim")
-        for criterion in criteria
+        for criterion, value in zip(criteria, values, strict=True)
     ]
 
 

@@ -54,16 +54,18 @@ def method_views(results: ClaimResults, count: int) -> Iterator[MethodView]:
     ids = np.unique(tokens["prompt_id"])
     spread = ids[np.linspace(0, len(ids) - 1, min(count, len(ids))).round().astype(int)].tolist()
     for method in results.methods:
-        own = tokens[tokens["method"] == method]
-        hurt = _most_hurt(own[own["is_answer"]], (count + 1) // 2)
+        ablated = tokens[tokens["method"] == method]
+        hurt = _most_hurt(ablated[ablated["is_answer"]], (count + 1) // 2)
         worst = _worst(scores, method, count)
-        yield MethodView(method, _passages(own, spread), _passages(own, hurt), worst)
+        yield MethodView(method, _passages(ablated, spread), _passages(ablated, hurt), worst)
 
 
 def corpus_views(results: ClaimResults) -> Iterator[CorpusView]:
-    for (corpus, method), own in results["corpus_tokens"].groupby(["corpus", "method"], sort=False):
-        most_hurt = _passages(own, _most_hurt(own, 1))
-        yield CorpusView(str(corpus), str(method), own["prompt_id"].nunique(), most_hurt)
+    for (corpus, method), tokens in results["corpus_tokens"].groupby(
+        ["corpus", "method"], sort=False
+    ):
+        most_hurt = _passages(tokens, _most_hurt(tokens, 1))
+        yield CorpusView(str(corpus), str(method), tokens["prompt_id"].nunique(), most_hurt)
 
 
 def _most_hurt(tokens: pd.DataFrame, count: int) -> list[int]:
@@ -78,8 +80,8 @@ def _passages(tokens: pd.DataFrame, ids: list[int]) -> list[Passage]:
     for prompt_id, first, token, delta, is_answer in zip(
         *(chosen[column].tolist() for column in columns), strict=True
     ):
-        own = found.setdefault(prompt_id, [Token(_piece(first))])
-        own.append(Token(_piece(token), number(delta), _shade(delta), is_answer))
+        passage = found.setdefault(prompt_id, [Token(_piece(first))])
+        passage.append(Token(_piece(token), number(delta), _shade(delta), is_answer))
     return [Passage(i, found[i][-MOST_TOKENS:], max(0, len(found[i]) - MOST_TOKENS)) for i in ids]
 
 
@@ -100,12 +102,12 @@ def _worst(scores: pd.DataFrame, method: str, count: int) -> Grid:
         "knockout": "Circuit ablated",
         "kl_divergence": "KL",
     }
-    own = scores[scores["run"].isin(list(runs)) & scores["method"].isin([method, "none"])]
-    wide = own.pivot(index="prompt_id", columns="run", values="score")
+    scores = scores[scores["run"].isin(list(runs)) & scores["method"].isin([method, "none"])]
+    wide = scores.pivot(index="prompt_id", columns="run", values="score")
     # A direction that is everywhere never runs alone, so no prompt is worst.
     shortfall = wide["isolation"] - wide["intact"] if "isolation" in wide else wide["intact"][:0]
     ids = shortfall.sort_values(kind="stable", na_position="first").index[:count]
-    prompts = own[own["run"] == "intact"].set_index("prompt_id")["prompt"]
+    prompts = scores[scores["run"] == "intact"].set_index("prompt_id")["prompt"]
     measured = [run for run in runs if run in wide]
     rows = [
         [str(i), shortened(prompts[i], PROMPT_CHARACTERS), *(number(wide[r][i]) for r in measured)]

@@ -89,12 +89,15 @@ def _smaller_circuit(results: ClaimResults) -> Step:
 
 
 def _i2(results: ClaimResults) -> Step:
+    if results.is_mediator and not results.has_counterfactuals:
+        advice = "Give the prompts a `counterfactual` column."
+        return in_claim(results, advice, task="PROMPTS_WITH_COUNTERFACTUALS.csv")
     recovered, empty = results.get("sufficiency"), results.get("empty_sufficiency")
-    if recovered.is_missing or empty.is_missing:
+    if results.is_mediator or recovered.is_missing or empty.is_missing:
         return _not_finite(results)
     if empty.value < results.thresholds["sufficiency"]:
         return _smaller_circuit(results)
-    if results.claim["complement"] != "all":
+    if "all" not in results.claim["complement"].split("+"):
         return in_claim(results, "Ablate all the other heads and MLPs too.", complement="all")
     advice = "Use counterfactuals that remove more of what the task needs."
     return in_claim(results, advice, task="OTHER_COUNTERFACTUALS.csv")
@@ -169,7 +172,8 @@ def _checkpoints(results: ClaimResults) -> Step:
 
 def _evidence(results: ClaimResults) -> Iterator[tuple[str, Step]]:
     asked, circuit = results.spec["evidence"], results.spec["circuit"]
-    if missing := [name for name in EVIDENCE_NAMES if name not in asked]:
+    missing = [name for name in EVIDENCE_NAMES if name not in asked]
+    if missing and results.get("sufficiency").n:  # a direction that is everywhere never runs alone
         advice = f"Not asked for: {listed(EVIDENCE_NAMES[name] for name in missing)}."
         yield "Further evidence", in_claim(results, advice, evidence=[*asked, *missing])
     if "size_curve" not in asked and (circuit["file"] or circuit["propose"]):
