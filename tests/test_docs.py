@@ -1,0 +1,120 @@
+"""Follows each page of the manual in an empty folder, as a reader would.
+
+A block of data is saved under the last file name in the paragraph before it. A study is run, and so
+are `bash` and `python` blocks. Those marked `sh` install or need a cluster, and have other tests.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import torch
+import yaml
+from pydantic import BaseModel
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+import audits
+from circuitaudit import api, cli
+from circuitaudit.cli import reproduce, run
+from circuitaudit.study.file import load_study
+from circuitaudit.study.study import Study
+from commands import ROOT, call
+
+GPT2 = "openai-community/gpt2"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("config/*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"((?:^.+\n)*)\n```(\w+)\n((?s:.*?))^```", re.M)
+SUFFIXES = {"csv": "csv", "json": "jsonl?", "text": "txt", "yaml": "ya?ml"}
+
+
+def blocks(page):
+    """Each one's language, its text, and the file that it is saved as, if any."""
+    for paragraph, language, text in BLOCK.findall(page.read_text()):
+        suffix = SUFFIXES.get(language)
+        names = re.findall(rf"`([\w/]+\.{suffix})`", paragraph) if suffix else []
+        if language == "yaml":
+            if "claims" in yaml.safe_load(text):
+                yield "study", text, names[-1] if names else "study.yaml"
+        elif names or language in ("bash", "python"):
+            yield language, text, names[-1] if names else None
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.fixture(scope="module")
+def narrow_gpt2(tmp_path_factory):
+    """GPT-2's tokenizer and every head and neuron, with a thirtieth of its width."""
+    folder = tmp_path_factory.mktemp("narrow")
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config(n_embd=24, n_inner=3072)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=name_of)
+def test_every_command_and_study_runs(page, narrow_gpt2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for module in (api, run, reproduce):
+        monkeypatch.setattr(module, "launch", audits.launch)
+    monkeypatch.setattr(run.signal, "signal", lambda *_: None)
+    shutil.copytree(ROOT / "config", "config")
+    Path(GPT2).parent.mkdir()
+    Path(GPT2).symlink_to(narrow_gpt2)  # a folder comes before a hub id
+    variables = {}
+    for language, text, file in blocks(page):
+        if file:
+            Path(file).parent.mkdir(exist_ok=True)
+            Path(file).write_text(text)
+        if language == "study":
+            assert cli.main(["run", file]) == 0, text
+        elif language == "python":
+            exec(text, variables)
+        elif language == "bash":
+            for line in filter(None, text.replace("\\\n", "").splitlines()):
+                run_line(line)
+
+
+def run_line(line):
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "circuitaudit":
+        assert cli.main(arguments) == 0, line
+    else:
+        call("bash", "-ec", line, env={"PATH": f"{sys.exec_prefix}/bin:{os.environ['PATH']}"})
+
+
+def test_every_study_is_valid():
+    for page in PAGES:
+        for language, text, _ in blocks(page):
+            if language == "study":
+                assert load_study([], yaml.safe_load(text)).study.claims
+    for path in ROOT.glob("config/**/*.yaml"):
+        assert load_study([path]).study.claims
+
+
+def keys_of(annotation, seen):
+    if (
+        isinstance(annotation, type)
+        and issubclass(annotation, BaseModel)
+        and annotation not in seen
+    ):
+        seen.add(annotation)
+        for name, field in annotation.model_fields.items():
+            yield field.alias or name
+            yield from keys_of(field.annotation, seen)
+    for inner in get_args(annotation):
+        yield from keys_of(inner, seen)
+
+
+def test_every_study_key_and_flag_is_documented():
+    quoted = " ".join(re.findall(r"`(.*?)`", (ROOT / "config/README.md").read_text()))
+    assert set(keys_of(Study, set())) - set(re.findall(r"\w+", quoted)) == set()
+    source = "".join(path.read_text() for path in Path(cli.__file__).parent.glob("*.py"))
+    flags = set(re.findall(r'add_argument\(\s*(?:"-\w",\s*)?"(--[\w-]+)"', source))
+    assert flags - set(re.findall(r"--[\w-]+", (ROOT / "docs/usage.md").read_text())) == set()
