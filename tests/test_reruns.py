@@ -11,13 +11,14 @@ import tiny
 from calibration import cases
 from circuitaudit.storage.tables import Tables
 from commands import SNAKEMAKE, assert_same_numbers, call, copy_of_project, jobs_in, rules_in, run
+from dry_runs import planned
 
 CLAIM = {
     "model": "model",
     "task": "asked.csv",
     "circuit": cases.TRUE_CIRCUIT,
     "methods": ["mean"],
-    "random_circuits": 3,
+    "random_circuits": 10,
 }
 PUBLISHING = {"publish", "report", "paper"}
 TABLES = {"estimates", "ce_estimates", "replication", "scorecard", *PUBLISHING}
@@ -58,10 +59,6 @@ def folder(finished, tmp_path):
 
 def write(folder, claim=None, more=None, **settings):
     return audits.write_study(folder, {"claim": CLAIM | (claim or {})} | (more or {}), **settings)
-
-
-def planned(study, **options):
-    return run(study, "--dry-run", **options)
 
 
 def test_nothing_reruns_when_nothing_changed(finished):
@@ -111,9 +108,9 @@ def test_a_new_claim_needs_no_new_activations(folder):
 
 
 def test_more_draws_compute_only_the_new_ones(folder):
-    output = planned(write(folder, {"random_circuits": 5}))
+    output = planned(write(folder, {"random_circuits": 12}))
     model_jobs = [job for job in jobs_in(output) if job.partition(":")[0] not in TABLES]
-    assert model_jobs == ["random_baseline: asked.csv on model, mean, draws 4 to 5"]
+    assert model_jobs == ["random_baseline: asked.csv on model, mean, draws 11 to 12"]
 
 
 def test_a_new_replica_redoes_no_model_job(folder, constructed):
@@ -142,29 +139,34 @@ def code(tmp_path):
 
 def test_edited_code_reruns_the_stages_that_import_it(folder, code):
     package, env = code
-    for module, expected in {
-        "engine/node_pass.py": {"activations", "means", *MEASURING, *TABLES},
-        "criteria/summary.py": {"scorecard", *PUBLISHING},
-    }.items():
-        original = (package / module).read_text()
-        (package / module).write_text(original + "EDITED = True\n")
-        assert rules_in(planned(folder / "study.yaml", env=env)) == expected
-        (package / module).write_text(original)
-    assert jobs_in(planned(folder / "study.yaml", env=env)) == []
+
+    def rerun_after_adding(text, *modules):
+        for module in modules:
+            with (package / module).open("a") as file:
+                file.write(text)
+        return rules_in(run(folder / "study.yaml", "--dry-run", env=env))
+
+    assert not rerun_after_adding('# A comment.\n"""A docstring."""\n', *package.rglob("*.py"))
+    readers = ("tasks/files.py", "tasks/load.py", "circuits/files.py")
+    assert rerun_after_adding("EDITED = True\n", *readers, "criteria/summary.py") == {
+        "scorecard",
+        *PUBLISHING,
+    }
+    everything = {"activations", "means", *MEASURING, *TABLES}
+    assert rerun_after_adding("EDITED = True\n", "engine/node_pass.py") == everything
 
 
-def test_a_planted_engine_fault_stops_the_run_and_leaves_no_scorecard(folder, code):
+def test_a_planted_engine_fault_stops_the_run_and_publishes_nothing(folder, code):
     package, env = code
     source = (package / "engine/node_pass.py").read_text()
-    faulty = source.replace(
-        "= values.to(heads)",
-        "= 0.5 * (values.to(heads) + heads.unflatten(-1, by_head)[token, head])",
-    )
+    faulty = source.replace(".bool(), values, live)", ".bool(), (values + live) / 2, live)")
     assert faulty != source
     (package / "engine/node_pass.py").write_text(faulty)
-    output = run(folder / "study.yaml", env=env, expect=1)
+    earlier = (folder / "results/scorecard.parquet").read_bytes()
+    output = run(folder / "study.yaml", env=env, expect=1, verbose=False)
     assert "the incremental backend and nnsight disagree" in output
-    assert not list((folder / "results").glob("scorecard.*"))
+    assert "still those of an earlier run" in output and "I1" not in output
+    assert (folder / "results/scorecard.parquet").read_bytes() == earlier
 
 
 @pytest.mark.slow
@@ -173,7 +175,7 @@ def test_damaged_files_are_rebuilt_and_no_finished_job_is_redone(folder):
     (shard,) = folder.glob("results/activations/shards/*.safetensors")
     shard.write_bytes(shard.read_bytes()[:1000])
     (folder / "results/estimates.parquet").write_bytes(b"PAR1")
-    output = run(write(folder, {"random_circuits": 4}))
+    output = run(write(folder, {"random_circuits": 11}))
     assert rules_in(output) - TABLES == {"activations", "random_baseline"}
     assert "damaged" in output
     audits.run_jobs(write(folder))

@@ -98,6 +98,8 @@ class RunControl:
                 raise
             self._refusal = error
             self.finished = survey.finished_jobs(self.plan)
+            if not survey.STALE.exists():
+                survey.STALE.touch()
             return
         self.finished = survey.finished_jobs(self.plan)
         survey.clear_the_way(self.plan, self.finished)

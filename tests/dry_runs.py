@@ -1,0 +1,37 @@
+"""Snakemake's real dry run, in a fork of a process that has already imported it."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from snakemake import cli
+
+from circuitaudit.locations import SNAKEFILE
+from circuitaudit.pipeline import code, registry
+
+for rule in registry.all_stages():
+    code.sources_of(rule)  # which every fork would otherwise parse again
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([__name__, "circuitaudit.pipeline.workflow"])
+
+
+def planned(study):
+    """What it printed."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        process = FORKS.Process(target=_dry_run, args=(study, output.name))
+        process.start()
+        process.join()
+        text = output.read()
+    assert process.exitcode == 0, text
+    return text
+
+
+def _dry_run(study, output):
+    with Path(output).open("w") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    os.chdir(study.parent)
+    cli.main(["--snakefile", str(SNAKEFILE), "--dry-run", "--configfile", str(study)])
