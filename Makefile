@@ -3,9 +3,11 @@ BIN := .venv/bin
 RUNTIME := .venv/runtime-installed
 TOOLS := .venv/tools-installed
 
-.PHONY: install run test test-slow test-system lint format bench calibrate
+.PHONY: install tools run test test-slow test-system test-long lint format bench calibrate
 
 install: $(RUNTIME)
+
+tools: $(TOOLS)
 
 run: $(RUNTIME)
 	$(BIN)/circuitaudit run config/config.yaml
@@ -19,6 +21,10 @@ test-slow: $(TOOLS)
 # Needs root, Slurm, conda, Chromium and LaTeX: .ci/run shows how to get them.
 test-system: $(TOOLS)
 	$(BIN)/pytest -m system --numprocesses 2 --dist worksteal
+
+# Both of the above. Together they keep the cores busy while a test waits for Slurm or a download.
+test-long: $(TOOLS)
+	$(BIN)/pytest -m "slow or system" --numprocesses 3 --dist worksteal --durations 15
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .

@@ -16,12 +16,14 @@ dependencies:
       - numpy==2.4.6
       - pandas==3.1.2
       - psutil==7.2.2
+      - protobuf==7.37.1
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5
       - rich==15.0.0
       - safetensors==0.8.0
       - scipy==1.17.1
+      - sentencepiece==0.2.3
       - tokenizers==0.23.3
       - torch==2.13.0
       - transformer-lens==4.5.0

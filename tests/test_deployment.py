@@ -16,6 +16,9 @@ from circuitaudit.pipeline.registry import all_stages
 from circuitaudit.storage.tables import Tables
 from commands import CIRCUITAUDIT, ROOT, assert_same_numbers, call, run
 
+# Compiling every installed module would take longer than the test that imports a few.
+NO_BYTECODE = {"PIP_COMPILE": "false"}
+
 
 @pytest.fixture
 def study(constructed, tmp_path):
@@ -67,7 +70,7 @@ def test_slurm_gives_the_local_numbers_and_retries_a_cancelled_job(study, tmp_pa
 
 @pytest.mark.system
 def test_the_conda_environment_is_whole_and_gives_the_same_numbers(study, tmp_path):
-    run(study, "--sdm", "conda")
+    run(study, "--sdm", "conda", env=NO_BYTECODE)
     assert_same_numbers(Tables.read(tmp_path / "results"), audits.audit(study, tmp_path / "local"))
     # Jobs can fall back on the host's packages, so try the environment with none in reach.
     (python,) = tmp_path.glob(".snakemake/conda/*/bin/python")
@@ -83,9 +86,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     call(sys.executable, "-m", "venv", tmp_path / "venv")
     scripts = tmp_path / "venv/bin"
-    call(
-        scripts / "pip", "install", "--quiet", wheel, "--constraint", ROOT / "envs/requirements.txt"
-    )
+    pins = ROOT / "envs/requirements.txt"
+    call(scripts / "pip", "install", "--quiet", wheel, "--constraint", pins, env=NO_BYTECODE)
     (work := tmp_path / "work").mkdir()
     path = {"PATH": f"{scripts}{os.pathsep}/usr/bin{os.pathsep}/bin"}
     call("circuitaudit", "init", cwd=work, env=path)
