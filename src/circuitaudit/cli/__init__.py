@@ -54,7 +54,7 @@ def parser() -> argparse.ArgumentParser:
     init = command("init", "Write a study: an example that runs, or the one that flags describe.")
     init.add_argument("path", nargs="?", type=Path, default=Path(), help="a folder or a .yaml file")
     add_claim_flags(init)
-    init.set_defaults(quick=False)
+    init.set_defaults(quick=False, on=None)
 
     check = command("check", "Validate a study without loading weights, and show its work.")
     check.add_argument("study", nargs="?", type=Path, help=STUDY)
@@ -67,6 +67,13 @@ def parser() -> argparse.ArgumentParser:
     add_directory(show)
     show.add_argument("--full", action="store_true", help="with every reason, table and caution")
     show.add_argument("--json", action="store_true", help="print it as JSON")
+
+    compare = command("compare", "Show what differs between two runs, or two claims.")
+    side = "a folder of results, a claim of the last run, or FOLDER:CLAIM"
+    compare.add_argument("first", nargs="?", metavar="A", help=f"{side} (default: the run before)")
+    compare.add_argument("second", nargs="?", metavar="B", help="the same (default: the last run)")
+    add_directory(compare)
+    compare.add_argument("--html", type=Path, metavar="FILE", help="write it as a page too")
 
     cache = command("cache", "Show the cache's size, and what the study no longer uses.")
     cache.add_argument("study", nargs="?", type=Path, help="a study file (default: the last run's)")

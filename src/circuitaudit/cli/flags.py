@@ -12,6 +12,11 @@ def add_study_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--quick", action="store_true", help="use fewer prompts and draws, for trying things"
     )
+    command.add_argument(
+        "--on",
+        choices=["test", "discovery"],
+        help="the rows to score. Use discovery while you iterate, and so keep the test rows fresh",
+    )
     add_claim_flags(command)
 
 
@@ -63,6 +68,12 @@ def add_claim_flags(command: ArgumentParser) -> None:
         action="append",
         metavar="COLUMN",
         help="also give necessity and R for each value of this column",
+    )
+    task.add_argument(
+        "--discovery",
+        type=float,
+        metavar="SHARE",
+        help="set this share of a file's rows aside for discovery",
     )
     task.add_argument("--answer-prefix", metavar="TEXT", help="what goes in front of each answer")
     task.add_argument(

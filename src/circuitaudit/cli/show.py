@@ -46,7 +46,7 @@ def _print_json(folder: Path) -> None:
     tables = Tables.read(folder, [name])
     for claim, why in tables.failed.items():
         _note(f"{claim} has no results: {why}")
-    rows = tables[name].assign(quick=tables.is_quick).to_dict("records")
+    rows = tables[name].assign(quick=tables.is_quick, scored_on=tables.scored_on).to_dict("records")
     print(json.dumps([{key: _json(cell) for key, cell in row.items()} for row in rows], indent=1))
 
 

@@ -16,7 +16,7 @@ from circuitaudit.tasks.builtin import BUILTIN_TASKS
 LOCAL_STUDY = Path("study.yaml")
 # Keys that suit the model, so that the controls get them too.
 SHARED_KEYS = ("bos", "chat", "align")
-TASK_KEYS = (*SHARED_KEYS, "metric", "answer_prefix", "held_out", "keep", "breakdown")
+TASK_KEYS = (*SHARED_KEYS, "metric", "answer_prefix", "held_out", "keep", "breakdown", "discovery")
 PART = re.compile(r"(?:[(\[][^()\[\]]*[)\]]|[^,])+")  # (9, 6) stays whole
 
 
@@ -29,6 +29,8 @@ def study_and_overrides(
         overrides["only"] = CE_DELTA
     if options.quick:
         overrides["quick"] = True
+    if options.on:
+        overrides["scored_on"] = options.on
     task_keys = _task_keys(options)
     has_file = file is not None or has_configfile
     is_one_claim = any([options.model, options.task, options.circuit, options.control])

@@ -44,7 +44,10 @@ def resolve(source: StudyFile, digests: FileDigests | None) -> ResolvedStudy:
     folder = StudyFolder(source.folder)
     quick = source.study.quick
     most_prompts = QUICK_PROMPTS if quick else None
-    inputs = Inputs(folder, source.study.tasks, models, most_prompts, source.study.seed)
+    on_discovery = source.study.scored_on == "discovery"
+    inputs = Inputs(
+        folder, source.study.tasks, models, most_prompts, source.study.seed, on_discovery
+    )
     backend = source.study.engine.backend
     shelf = Shelf(source.folder, source.study.dictionaries, source.study.directions)
     with problems.at(source.label):

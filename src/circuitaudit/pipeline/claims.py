@@ -79,6 +79,12 @@ class ClaimResolver:
         task = circuit = backend = None
         with problems.at("task"):
             task = self._inputs.task(spec.task, model, _needs_discovery(spec))
+            # A split made unasked would be gone from the last run, which would score these rows.
+            if self._inputs.on_discovery and not task.discovery:
+                raise AuditError(
+                    f"{task.name} has no discovery rows to score. Give it a `split` column, or "
+                    "set `discovery: 0.5` (--discovery 0.5) in this run and in the final one."
+                )
         with problems.at("circuit"):
             spec = spec.model_copy(update={"circuit": self._circuits.explicit(spec.circuit)})
             circuit = self._circuit(spec.circuit, model, task, spec.intact_below)

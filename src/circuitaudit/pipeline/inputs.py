@@ -1,6 +1,6 @@
 """Resolves the study's tasks and corpora. Each is read once for all claims."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from circuitaudit.digest import digest
@@ -51,7 +51,9 @@ class Inputs:
         models: Models,
         most_prompts: int | None = None,
         seed: int = 0,
+        on_discovery: bool = False,
     ) -> None:
+        self.on_discovery = on_discovery  # whether discovery rows are scored in place of test rows
         self._seed = seed
         self._most = most_prompts
         self._folder = folder
@@ -99,9 +101,14 @@ class Inputs:
             for which, prompts in encoded.test.items()
         }
         discovery = prompt_set(encoded.discovery, f"{name} (discovery)", None)
-        return ResolvedTask(
-            name, spec, encoded, test, discovery if encoded.discovery.rows else None
-        )
+        if not encoded.discovery.rows:
+            if self.on_discovery:
+                note = "it has no discovery rows, so all its rows are scored."
+                encoded = replace(encoded, assumed=(*encoded.assumed, note))
+            return ResolvedTask(name, spec, encoded, test, None)
+        if self.on_discovery:
+            test = {next(iter(test)): discovery}
+        return ResolvedTask(name, spec, encoded, test, discovery)
 
     def corpus(self, file: str, model: Model) -> PromptSet:
         def read() -> PromptSet:

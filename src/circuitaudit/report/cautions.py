@@ -16,6 +16,7 @@ GRAVE = (
     "is inverted",
     "sufficient with little left out",
     "Faithfulness is only",
+    "different circuits have been scored",
 )
 SLIGHT = (
     "is not decisive",  # the first screen says so in its own words

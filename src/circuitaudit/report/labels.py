@@ -3,8 +3,10 @@
 from circuitaudit.storage.tables import Tables
 
 QUICK = "Quick run: fewer prompts and draws than the study asks for. Do not report these numbers."
+ON_DISCOVERY = "Scored on discovery rows: the test rows were not used. Do not report these numbers."
 
 
 def run_labels(tables: Tables) -> list[str]:
     """Results with any label cannot be packed."""
-    return [QUICK] if tables.is_quick else []
+    applies = {QUICK: tables.is_quick, ON_DISCOVERY: tables.scored_on == "discovery"}
+    return [label for label in applies if applies[label]]

@@ -46,6 +46,8 @@ def _steps(results: ClaimResults) -> Iterator[Step]:
         yield Step("Limit the claim to the templates, seeds or checkpoints in which it passes.")
     if results.outcome("I4") == "untested":
         yield from (step for _, step in untested_axes(results))
+    if results.tables.scored_on == "discovery":
+        yield Step("Once the circuit is fixed, score the test rows: run it without --on discovery.")
     yield Step("Pack the results, so that others can rerun them:", command="circuitaudit pack")
 
 

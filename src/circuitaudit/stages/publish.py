@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
@@ -10,10 +11,13 @@ import pandas as pd
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.dissociation import dissociations
 from circuitaudit.criteria.rules import RULES_VERSION
+from circuitaudit.digest import digest
+from circuitaudit.stages.forking import with_forking_cautions
 from circuitaudit.stages.stage import File, Job, NotInKey, Stage
+from circuitaudit.storage import history
 from circuitaudit.storage.parquet import FORMAT_VERSION, read_cached, save_table
 from circuitaudit.storage.schema import TABLES, columns, frame
-from circuitaudit.storage.tables import Tables
+from circuitaudit.storage.tables import SUMMARY, Tables
 
 
 class Publish(Stage):
@@ -31,6 +35,9 @@ class Publish(Stage):
 
     def run(self, job: Job) -> None:
         frames = self._frames()
+        results = Path(job.outputs["estimates"]).parent
+        if "scorecard" in frames and self.study["scored_on"] == "test":
+            frames["scorecard"] = with_forking_cautions(frames, results)
         claims = frames.get("claims", frame("claims").assign(claim=""))
         provenance = job.provenance() | {
             "settings": {"study": self.study, "inputs": self.inputs},
@@ -51,6 +58,8 @@ class Publish(Stage):
                 partials["markdown"].write_text(markdown, encoding="utf-8")
                 manifest = {"format_version": FORMAT_VERSION} | provenance
                 partials["manifest"].write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+                kept = {name: partials[name] for name in (*SUMMARY, "prompt_scores")}
+                history.keep_run(results, digest(self.keyed()), kept)
 
     def _frames(self) -> dict[str, pd.DataFrame]:
         claims = {name: self.claims[name] for name in self.order if name not in self.failed}

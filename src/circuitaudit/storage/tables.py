@@ -69,6 +69,11 @@ class Tables:
         return self.provenance.get("rules_version", 1)
 
     @property
+    def scored_on(self) -> str:
+        """`test` or `discovery`."""
+        return str(self.study.get("scored_on", "test"))
+
+    @property
     def failed(self) -> Mapping[str, str]:
         """The claims that have no results, and why."""
         return self.provenance["failed"]

@@ -23,4 +23,5 @@ class Study(Section):
     bootstrap: Annotated[Count, Field(ge=20, le=limits.BOOTSTRAP)] = 2000
     engine: Engine = Engine()
     only: Literal["ce_delta"] | None = None
+    scored_on: Literal["test", "discovery"] = "test"
     quick: bool = False  # fewer prompts and draws, for trying things
