@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import circuitaudit
-from calibration import cases, thin
+from calibration import cases, planted, thin
 from calibration.coverage import Design, coverage
-from calibration.false_positives import random_heads
+from calibration.false_positives import random_heads, random_neurons
 
 FOLDER = Path("runs/calibration")
 RANDOM_CIRCUITS = 200
 MOST_PASSING = 0.02
+NEURON_CIRCUITS = 100
+MOST_NEURON_CIRCUITS_PASSING = 5
+NEURON_DESIGNS = ((20, 1000), (100, 1000))  # how many neurons, from how many of the most active
 SIMULATIONS = 2000
 RESAMPLES = 1000
 DESIGNS = (Design(5), Design(10), Design(10, cluster_size=5), Design(20), Design(144))
@@ -23,8 +26,9 @@ LEAST_COVERAGE = 0.92
 
 
 def known_circuits() -> Iterator[str]:
-    every_case = cases.CASES | thin.CASES
-    study = cases.write_study(FOLDER, every_case)
+    every_case = cases.CASES | thin.CASES | planted.CASES
+    study = cases.write_study(FOLDER, every_case, **planted.STUDY_KEYS)
+    planted.write_inputs(FOLDER)
     thin.write_inputs(FOLDER)
     scorecard = circuitaudit.audit(study, directory=FOLDER).scorecard
     for name, rows in scorecard.groupby("claim", sort=False):
@@ -49,7 +53,14 @@ def heads() -> Iterator[str]:
         yield "too many random circuits of heads pass I1 and I2"
 
 
-CHECKS = {check.__name__: check for check in (known_circuits, intervals, heads)}
+def neurons() -> Iterator[str]:
+    for (size, pool), tally in random_neurons(NEURON_CIRCUITS, NEURON_DESIGNS).items():
+        print(f"Of {NEURON_CIRCUITS} circuits of {size} of the {pool} most active neurons: {tally}")
+        if tally["I1"] > MOST_NEURON_CIRCUITS_PASSING:
+            yield f"too many random circuits of {size} neurons pass I1"
+
+
+CHECKS = {check.__name__: check for check in (known_circuits, intervals, heads, neurons)}
 
 
 def main(names: list[str]) -> int:

@@ -82,6 +82,7 @@ class Case:
     verdicts: dict[str, str] = field(default_factory=dict)
     inconclusive: tuple[str, ...] = ()  # every verdict that must not be decisive
     summary: str | None = None  # a phrase of the summary line, in lower case
+    cautions: dict[str, bool] = field(default_factory=dict)  # by a phrase, whether it is given
 
 
 def claim(**changes: Any) -> dict[str, Any]:
@@ -164,7 +165,7 @@ CASES: dict[str, Case] = {
 }
 
 
-def write_study(folder: Path, cases: Mapping[str, Case] = CASES) -> Path:
+def write_study(folder: Path, cases: Mapping[str, Case] = CASES, **keys: Any) -> Path:
     """Writes a study of the cases, and returns its path.
 
     Every model and prompt file is written, whichever the cases, for studies that build on this one.
@@ -178,6 +179,7 @@ def write_study(folder: Path, cases: Mapping[str, Case] = CASES) -> Path:
     study = {
         "tasks": {name: task for name, task in TASKS.items() if name in used},
         "claims": claims,
+        **keys,
     }
     path = folder / "study.yaml"
     path.write_text(yaml.safe_dump(study, sort_keys=False), encoding="utf-8")
@@ -196,4 +198,7 @@ def misjudged(scorecard: pd.DataFrame, cases: Mapping[str, Case] = CASES) -> lis
             faults.append(f"{where}: {row['verdict']}. {row['reason']}")
         if case.summary and case.summary not in row["summary"].lower():
             faults.append(f"{where}: the summary is '{row['summary']}'")
+        for phrase, is_due in case.cautions.items():
+            if (phrase in row["cautions"]) != is_due:
+                faults.append(f"{where}: '{phrase}' is {'missing' if is_due else 'cautioned'}")
     return faults

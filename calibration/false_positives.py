@@ -1,11 +1,11 @@
 """How often a random circuit passes in a real model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.setup import builtin_prompts, cached_runner, gpt2
+from benchmarks.setup import BATCH_TOKENS, builtin_prompts, cached_runner, gpt2
 from circuitaudit.analysis.bootstrap import Resampling
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.sample import Sample
@@ -15,17 +15,27 @@ from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
 from circuitaudit.circuits.complement import HEADS
 from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.circuits.parts import Circuit, Node
+from circuitaudit.circuits.pushes import Pushes, push_key
 from circuitaudit.circuits.random import random_circuit
+from circuitaudit.circuits.sites import Site
 from circuitaudit.criteria import necessity, sufficiency
 from circuitaudit.criteria.setup import Setup
 from circuitaudit.criteria.verdict import Verdict
+from circuitaudit.engine import cache
+from circuitaudit.engine.backend import Backend
 from circuitaudit.engine.intervention import intact, isolation, knockout
 from circuitaudit.engine.load import load_backend
+from circuitaudit.engine.means import compute_means
 from circuitaudit.engine.runner import Runner
+from circuitaudit.engine.spread import measure_spread
+from circuitaudit.models.hub import fetch_description, fetch_weights
 from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.measuring import scores_of
+from circuitaudit.tasks.prompts import Prompts
 
 PROMPTS = 72
+NEURON_MODEL = "distilbert/distilgpt2"
+NEURON_PROMPTS = 32
 DRAWS = 30
 METHOD = "mean"
 SETUP = Setup([METHOD])
@@ -58,6 +68,47 @@ def random_heads(count: int) -> dict[str, int]:
         drawn = [random_circuit(circuit, shape, 0, draw, "any") for draw in range(DRAWS)]
         both += passes(runner, circuit, drawn, [necessity.judge, sufficiency.judge])
     return {"necessity over 0.10": len(needed), "and R of 0.70": len(enough), "both": both}
+
+
+def random_neurons(
+    count: int, designs: Sequence[tuple[int, int]]
+) -> dict[tuple[int, int], dict[str, int]]:
+    """Circuits of neurons at the last token, in DistilGPT2 on subject-verb agreement.
+
+    A design is the circuits' size, and how many neurons of the largest push they are drawn from.
+    """
+    folder = fetch_description(NEURON_MODEL, None)
+    fetch_weights(NEURON_MODEL, folder)
+    backend = load_backend("incremental", folder)
+    shape = backend.shape
+    runner = _runner_with_neurons(backend, builtin_prompts("sva", NEURON_PROMPTS))
+    firsts = [Node.neuron(layer, 0).at(("end",)) for layer in range(shape.layers)]
+    spread = measure_spread([runner], Circuit.of(firsts), METHOD)
+    by_key = {key: push.numpy() for key, push in spread.items()}
+    ranked = np.argsort(-np.concatenate([by_key[push_key(node)] for node in firsts]))
+    rng = np.random.default_rng(0)
+    tallies = {}
+    for size, pool in designs:
+        circuits = []
+        for _ in range(count):
+            chosen = rng.choice(ranked[:pool], size, replace=False).tolist()
+            neurons = [Node.neuron(*divmod(index, shape.mlp_width)) for index in chosen]
+            circuits.append(Circuit.of(neuron.at(("end",)) for neuron in neurons))
+        needed = necessary(runner, circuits)
+        passing = 0
+        for circuit in needed:
+            pushes = Pushes(circuit, by_key)
+            drawn = [random_circuit(circuit, shape, 0, n, "any", pushes) for n in range(DRAWS)]
+            passing += passes(runner, circuit, drawn, [necessity.judge])
+        tallies[size, pool] = {"necessity over 0.10": len(needed), "I1": passing}
+    return tallies
+
+
+def _runner_with_neurons(backend: Backend, prompts: Prompts) -> Runner:
+    sites = [Site("neurons", layer) for layer in range(backend.shape.layers)]
+    stored = cache.record(backend, prompts.rows, ["prompt", "counterfactual"], BATCH_TOKENS, sites)
+    means = {METHOD: compute_means(prompts, METHOD, [(prompts.rows, stored)])}
+    return Runner(backend, prompts, prompts.rows, stored, means, batch_tokens=BATCH_TOKENS)
 
 
 def necessary(runner: Runner, circuits: list[Circuit]) -> list[Circuit]:

@@ -5,7 +5,7 @@ weights: they read the words around the cue, and add a little noise to the logit
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +31,6 @@ CONFIG = {
     "hidden_size": WIDTH,
     "num_hidden_layers": LAYERS,
     "num_attention_heads": HEADS,
-    "intermediate_size": MLP_WIDTH,
     "max_position_embeddings": 16,
     "rope_theta": 1e8,
     "tie_word_embeddings": False,
@@ -93,8 +92,10 @@ def save_model(
     seed: int = 0,
     strength: float = 1.0,
     permutation: Permutation = UNPERMUTED,
+    last_mlp: Mapping[str, Array] | None = None,
 ) -> Path:
     """`seed` draws the idle weights, and `strength` scales what each mover writes."""
+    mlp_width = len(last_mlp["mlp.up_proj"]) if last_mlp else MLP_WIDTH
     rng = np.random.default_rng(seed)
     gain = np.full(WIDTH, BALLAST_SIZE / np.sqrt(WIDTH))  # undoes the norm
     weights = {
@@ -103,15 +104,18 @@ def save_model(
         "lm_head": _unembedding(),
     }
     for layer in range(LAYERS):
-        own = [mover for mover in movers if mover.node.layer == layer]
-        block = _attention(rng, own, strength, permutation[layer]) | _idle_mlp(rng)
+        working = [mover for mover in movers if mover.node.layer == layer]
+        block = _attention(rng, working, strength, permutation[layer]) | _idle_mlp(rng, mlp_width)
+        if last_mlp and layer == LAYERS - 1:
+            block |= last_mlp
         block |= {"input_layernorm": gain, "post_attention_layernorm": gain}
         weights |= {f"model.layers.{layer}.{name}": weight for name, weight in block.items()}
 
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {f"{name}.weight": np.ascontiguousarray(w, np.float32) for name, w in weights.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2), encoding="utf-8")
+    config = CONFIG | {"intermediate_size": mlp_width}
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     _save_tokenizer(folder)
     return folder
 
@@ -180,11 +184,11 @@ def _mover_head(mover: Mover, strength: float) -> Array:
     return head
 
 
-def _idle_mlp(rng: np.random.Generator) -> dict[str, Array]:
+def _idle_mlp(rng: np.random.Generator, neurons: int) -> dict[str, Array]:
     return {
-        "mlp.gate_proj": _random_reader(rng, MLP_WIDTH),
-        "mlp.up_proj": _random_reader(rng, MLP_WIDTH),
-        "mlp.down_proj": _faint_writer(rng, MLP_WIDTH).T,
+        "mlp.gate_proj": _random_reader(rng, neurons),
+        "mlp.up_proj": _random_reader(rng, neurons),
+        "mlp.down_proj": _faint_writer(rng, neurons).T,
     }
 
 

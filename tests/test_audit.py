@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import audits
 import tiny
 from audits import audit, constructed_audit, value, verdicts, write_study
-from calibration import cases, thin
+from calibration import cases, planted, thin
 from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.errors import AuditError
 from circuitaudit.models.folder import read_json
@@ -190,8 +190,9 @@ def test_backend_and_dtype_are_part_of_the_cache_key(model_of, tmp_path):
 
 
 def test_each_calibration_case_gets_its_known_verdicts(tmp_path):
-    every_case = cases.CASES | thin.CASES
-    study = cases.write_study(tmp_path, every_case)
+    every_case = cases.CASES | thin.CASES | planted.CASES
+    study = cases.write_study(tmp_path, every_case, **planted.STUDY_KEYS)
+    planted.write_inputs(tmp_path)
     thin.write_inputs(tmp_path)
     tables = audit(study)
     assert tables.claims == list(every_case)

@@ -111,6 +111,8 @@ def restorations(whole, read):
         ),
         ("res leaves 0.50", fits(0.501), fits(0.5)),
         ("With `centred: true` it leaves 0.10", fits(0.9, 0.1, 0.8), fits(0.9, 0.8, 0.1)),
+        ("variance unexplained", fits(0.4, 0.199), fits(0.4, 0.2)),
+        ("variance unexplained", fits(0.0101, 0.0), fits(0.01, 0.0)),
         ("With `", fits(0.9, 0.899), fits(0.9, 0.9)),
         (
             "never fire on the task: res.f1.",

@@ -12,6 +12,7 @@ from circuitaudit.criteria import necessity, sufficiency
 from circuitaudit.criteria.dissociation import dissociations
 from circuitaudit.criteria.doubt import Doubt, doubt_of, of_any
 from circuitaudit.criteria.rules import RULES_VERSION, corrections_since
+from circuitaudit.criteria.setup import Setup
 from circuitaudit.criteria.summary import summarise
 from circuitaudit.criteria.verdict import Verdict
 from circuitaudit.study.thresholds import Thresholds
@@ -100,7 +101,7 @@ def test_only_a_decisive_verdict_makes_a_headline():
     }
     for pattern in itertools.product("pfuPF", "pfuPF", "pfuPF", "pfu", "pfuPF"):
         verdicts = {f"I{n}": by_letter[letter] for n, letter in enumerate(pattern, 1)}
-        line = summarise(verdicts).lower()
+        line = summarise(verdicts, Setup(["mean"])).lower()
         assert all(pattern[index] == "f" for words, index in fails.items() if words in line)
         assert all(pattern[index] == "p" for words, index in passes.items() if words in line)
         assert ("full internal validity" in line) == (set(pattern) == {"p"})

@@ -49,7 +49,7 @@ def judge_claim(estimates: Estimates, contexts: pd.DataFrame, setup: Setup) -> J
             has_task=False,
         )
 
-    summary = summarise(verdicts, setup.unit)
+    summary = summarise(verdicts, setup)
     if setup.is_mediator:
         summary += " Sufficiency is judged by restoration."
     kept = estimates.get("kept_share")

@@ -1,11 +1,14 @@
 """Cautions for neurons, features and directions. Other circuits have none of these estimates."""
 
 from collections.abc import Iterator
+from math import inf
 
 from circuitaudit.analysis.estimates import NO_METHOD, Estimates
 from circuitaudit.wording import listed, number
 
 MOST_UNEXPLAINED = 0.5
+FAR_BETTER = 0.5  # another setting leaves under this share of what the given one does
+NEGLIGIBLE = 0.01
 LEAST_PUSH = 0.5
 LEAST_READ = 0.5  # of the direction's restoration
 
@@ -13,29 +16,29 @@ LEAST_READ = 0.5  # of the direction's restoration
 def dictionary_cautions(estimates: Estimates) -> Iterator[str]:
     """These hold whether or not the model does the task."""
     for name, fit in estimates.scoped("unexplained_variance", NO_METHOD, "dictionary").items():
-        if fit.value > MOST_UNEXPLAINED:
+        least, setting = _best_setting(estimates, name)
+        has_far_better = fit.value > NEGLIGIBLE and least < FAR_BETTER * fit.value
+        if fit.value > MOST_UNEXPLAINED or has_far_better:
+            mend = f" With `{setting}` it leaves {number(least)}." if least < fit.value else ""
             yield (
                 f"The dictionary {name} leaves {number(fit.value, MOST_UNEXPLAINED)} of the "
-                "variance unexplained, so its site, centring or scale is probably wrong."
-                + _better_setting(estimates, name, fit.value)
+                f"variance unexplained, so its site, centring or scale is probably wrong.{mend}"
             )
     firing = estimates.scoped("firing_share", NO_METHOD, "node")
     if dead := [part for part, share in firing.items() if not share.value]:
         yield f"These features never fire on the task: {listed(dead)}."
 
 
-def _better_setting(estimates: Estimates, dictionary: str, unexplained: float) -> str:
+def _best_setting(estimates: Estimates, dictionary: str) -> tuple[float, str]:
+    """Of the other settings that were tried, the one that leaves the least, with how much."""
     prefix = f"{dictionary} with "
     tried = estimates.scoped("unexplained_variance", NO_METHOD, "setting")
-    better = [
+    fits = [
         (fit.value, name.removeprefix(prefix))
         for name, fit in tried.items()
-        if name.startswith(prefix) and fit.value < unexplained
+        if name.startswith(prefix) and not fit.is_missing
     ]
-    if not better:
-        return ""
-    least, setting = min(better)
-    return f" With `{setting}` it leaves {number(least)}."
+    return min(fits, default=(inf, ""))
 
 
 def effect_cautions(estimates: Estimates, method: str) -> Iterator[str]:

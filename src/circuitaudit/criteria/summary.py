@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from circuitaudit.criteria.doubt import Doubt
+from circuitaudit.criteria.setup import Setup
 from circuitaudit.criteria.verdict import Verdict
 from circuitaudit.wording import CRITERIA, counted, listed
 
@@ -30,8 +31,8 @@ ESTABLISHED = {
 }
 
 
-def summarise(verdicts: Mapping[str, Verdict], unit: str = "prompt") -> str:
-    method = verdicts["I1"].method
+def summarise(verdicts: Mapping[str, Verdict], setup: Setup) -> str:
+    method = setup.primary
     settled = {name: _settled(verdict) for name, verdict in verdicts.items()}
     if set(settled.values()) == {"pass"}:
         return f"All five criteria met: full internal validity ({method} ablation)."
@@ -47,13 +48,14 @@ def summarise(verdicts: Mapping[str, Verdict], unit: str = "prompt") -> str:
     line = _sentence_case("; ".join(clauses))
 
     if verdicts["I5"].outcome == "untested":
-        shown = "Sufficient" if settled["I2"] == "pass" else "Measured"
+        # Restoration, which a mediator's I2 rests on, is no ablation.
+        shown = "Sufficient" if settled["I2"] == "pass" and not setup.is_mediator else "Measured"
         line += f". {shown} under {method} ablation; not tested under alternatives."
     elif settled["I5"] == "fail":
         line += f" ({method} ablation); method-conditional."
     else:
         line += f" ({method} ablation)."
-    return f"{line} {_what_would_settle(doubts, unit)}".strip()
+    return f"{line} {_what_would_settle(doubts, setup.unit)}".strip()
 
 
 def _settled(verdict: Verdict) -> str:
