@@ -17,7 +17,6 @@ RANDOM_CIRCUITS = 200
 MOST_PASSING = 0.02
 NEURON_CIRCUITS = 100
 MOST_NEURON_CIRCUITS_PASSING = 5
-NEURON_DESIGNS = ((20, 1000), (100, 1000))  # how many neurons, from how many of the most active
 SIMULATIONS = 2000
 RESAMPLES = 1000
 DESIGNS = (Design(5), Design(10), Design(10, cluster_size=5), Design(20), Design(144))
@@ -54,10 +53,11 @@ def heads() -> Iterator[str]:
 
 
 def neurons() -> Iterator[str]:
-    for (size, pool), tally in random_neurons(NEURON_CIRCUITS, NEURON_DESIGNS).items():
-        print(f"Of {NEURON_CIRCUITS} circuits of {size} of the {pool} most active neurons: {tally}")
-        if tally["I1"] > MOST_NEURON_CIRCUITS_PASSING:
-            yield f"too many random circuits of {size} neurons pass I1"
+    tallies = random_neurons(NEURON_CIRCUITS)
+    for pool, tally in tallies.items():
+        print(f"Of {NEURON_CIRCUITS} random circuits of {pool} neurons: {tally}", flush=True)
+    if tallies["active"]["pass I1"] > MOST_NEURON_CIRCUITS_PASSING:
+        yield "too many random circuits of active neurons pass I1"
 
 
 CHECKS = {check.__name__: check for check in (known_circuits, intervals, heads, neurons)}

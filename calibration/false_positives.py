@@ -1,6 +1,6 @@
 """How often a random circuit passes in a real model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from circuitaudit.analysis.bootstrap import Resampling
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scope import Scope
-from circuitaudit.analysis.scores import Draws
+from circuitaudit.analysis.scores import Draws, Values
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
 from circuitaudit.circuits.complement import HEADS
 from circuitaudit.circuits.graph import all_nodes
@@ -27,7 +27,7 @@ from circuitaudit.engine.intervention import intact, isolation, knockout
 from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.means import compute_means
 from circuitaudit.engine.runner import Runner
-from circuitaudit.engine.spread import measure_spread
+from circuitaudit.engine.spread import measure_spread, tokens_at
 from circuitaudit.models.hub import fetch_description, fetch_weights
 from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.measuring import scores_of
@@ -36,6 +36,9 @@ from circuitaudit.tasks.prompts import Prompts
 PROMPTS = 72
 NEURON_MODEL = "distilbert/distilgpt2"
 NEURON_PROMPTS = 32
+NEURONS = 20  # in a circuit
+MOST_MOVED = 1000
+END = ("end",)
 DRAWS = 30
 METHOD = "mean"
 SETUP = Setup([METHOD])
@@ -70,38 +73,55 @@ def random_heads(count: int) -> dict[str, int]:
     return {"necessity over 0.10": len(needed), "and R of 0.70": len(enough), "both": both}
 
 
-def random_neurons(
-    count: int, designs: Sequence[tuple[int, int]]
-) -> dict[tuple[int, int], dict[str, int]]:
-    """Circuits of neurons at the last token, in DistilGPT2 on subject-verb agreement.
-
-    A design is the circuits' size, and how many neurons of the largest push they are drawn from.
-    """
+def random_neurons(count: int) -> dict[str, dict[str, int]]:
+    """Circuits of neurons at the last token, in DistilGPT2 on subject-verb agreement, by pool."""
     folder = fetch_description(NEURON_MODEL, None)
     fetch_weights(NEURON_MODEL, folder)
     backend = load_backend("incremental", folder)
     shape = backend.shape
     runner = _runner_with_neurons(backend, builtin_prompts("sva", NEURON_PROMPTS))
-    firsts = [Node.neuron(layer, 0).at(("end",)) for layer in range(shape.layers)]
+    firsts = [Node.neuron(layer, 0).at(END) for layer in range(shape.layers)]
     spread = measure_spread([runner], Circuit.of(firsts), METHOD)
     by_key = {key: push.numpy() for key, push in spread.items()}
-    ranked = np.argsort(-np.concatenate([by_key[push_key(node)] for node in firsts]))
-    rng = np.random.default_rng(0)
+    every_push = np.concatenate([by_key[push_key(node)] for node in firsts])
+    pools = {
+        "most moved": np.argsort(-every_push)[:MOST_MOVED],
+        "active": np.flatnonzero(_mean_activations(runner) > 0),
+    }
     tallies = {}
-    for size, pool in designs:
+    for name, pool in pools.items():
+        rng = np.random.default_rng(0)
         circuits = []
         for _ in range(count):
-            chosen = rng.choice(ranked[:pool], size, replace=False).tolist()
+            chosen = rng.choice(pool, NEURONS, replace=False).tolist()
             neurons = [Node.neuron(*divmod(index, shape.mlp_width)) for index in chosen]
-            circuits.append(Circuit.of(neuron.at(("end",)) for neuron in neurons))
-        needed = necessary(runner, circuits)
-        passing = 0
-        for circuit in needed:
+            circuits.append(Circuit.of(neuron.at(END) for neuron in neurons))
+        passing = []
+        for circuit in necessary(runner, circuits):
             pushes = Pushes(circuit, by_key)
             drawn = [random_circuit(circuit, shape, 0, n, "any", pushes) for n in range(DRAWS)]
-            passing += passes(runner, circuit, drawn, [necessity.judge])
-        tallies[size, pool] = {"necessity over 0.10": len(needed), "I1": passing}
+            if passes(runner, circuit, drawn, [necessity.judge]):
+                passing.append(circuit)
+        alone = [[Circuit.of([node]) for node in circuit.nodes] for circuit in passing]
+        tallies[name] = {
+            "pool": len(pool),
+            "pass I1": len(passing),
+            "and hold a neuron that is necessary alone": sum(
+                bool(necessary(runner, singles)) for singles in alone
+            ),
+        }
     return tallies
+
+
+def _mean_activations(runner: Runner) -> Values:
+    """At the last token, for each neuron of each layer in turn."""
+    layers = range(runner.backend.shape.layers)
+    by_batch = []
+    for prepared in runner.prepared():
+        tokens = tokens_at(prepared.batch, END, "cpu")
+        values = prepared.intact_values()
+        by_batch.append(np.hstack([values.take(("neurons", layer), tokens) for layer in layers]))
+    return np.vstack(by_batch).mean(axis=0)
 
 
 def _runner_with_neurons(backend: Backend, prompts: Prompts) -> Runner:
