@@ -38,7 +38,7 @@ class ChatTemplate:
             "continue_final_message": has_prefill,
         }
         try:
-            [text], _ = render_jinja_template([messages], **settings)  # type: ignore[arg-type,list-item,str-unpack]
+            [text], _ = render_jinja_template([messages], **settings)
         except Exception as error:  # a template is a program, and may raise anything
             if "continue_final_message" in str(error):
                 raise AuditError(
