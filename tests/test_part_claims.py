@@ -232,3 +232,18 @@ def test_only_a_dictionarys_numbers_are_in_the_keys(folder, tmp_path):
     assert keys(moved) == keys("topk")
     shutil.copy(SAVED / "sae_lens/layer_norm/sae_weights.safetensors", moved)
     assert {keys(moved)[key] for key in keys(moved).keys() & keys("topk")} == {"activations"}
+
+
+@pytest.mark.slow
+def test_a_claim_of_five_thousand_parts_stays_readable(folder, tmp_path):
+    tiny.save_model(tmp_path / "wide", n_inner=4096)
+    units = np.random.default_rng(0).choice(3 * 4096, 5000, replace=False)
+    (tmp_path / "many.txt").write_text("\n".join(f"m{at // 4096}.n{at % 4096}" for at in units))
+    claim = CLAIM | {"model": "wide", "task": str(folder / "rows.csv"), "circuit": "many.txt"}
+    audits.run_jobs(audits.write_study(tmp_path, {"many": claim}), skip=())
+    tables = audits.Tables.read(tmp_path / "results")
+    largest = tables["parts"].nlargest(100, "push")["part"]
+    alone = tables["estimates"].query("quantity == 'necessity'")["scope"]
+    assert {scope for scope in alone if scope.startswith("node:")} == set("node:" + largest)
+    assert [len(set(drawn.split())) for drawn in tables["random_draws"]["circuit"]] == [5000] * 3
+    assert (tmp_path / "results/scorecard.md").stat().st_size < 10_000

@@ -30,6 +30,11 @@ class Basis:
     def site(self) -> Site:
         return self.sites[0]
 
+    def hook(self, shape: Shape) -> str:
+        """Of its one site, in the layer that named it."""
+        is_after_block = self.layer != self.site.layer
+        return f"blocks.{self.layer}.hook_resid_post" if is_after_block else self.site.hook(shape)
+
     @property
     def is_everywhere(self) -> bool:
         return len(self.sites) > 1

@@ -98,5 +98,5 @@ def describe_complement(circuit: Circuit, complement: Complement, share: float) 
         described += f", from layer {complement.intact_below} up"
     if not kinds:
         return described
-    live = {("heads",): "with the MLPs, ", ("neurons",): "with attention, "}.get(tuple(kinds), "")
+    live = {"heads": "with the MLPs, ", "neurons": "with attention, "}.get(listed(kinds), "")
     return f"{described} ({live}{share:.0%} of the layers' weights stay live)"

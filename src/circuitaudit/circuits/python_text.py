@@ -31,10 +31,12 @@ def parse_python(text: str) -> object:
                     "out its final value."
                 )
         match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
                 if isinstance(value, ast.List | ast.Tuple | ast.Set | ast.Dict):
                     assigned[name] = _literal_or_fault(value, lines)
-                elif value and not isinstance(value, ast.Constant):
+                elif not isinstance(value, ast.Constant):
                     assigned[name] = _never_run(value)
     if not assigned:
         raise AuditError("it assigns no list or dict, such as CIRCUIT = [(9, 6), (9, 9)].")

@@ -42,7 +42,7 @@ def read_direction(name: str, spec: DirectionSpec, path: Path, shape: Shape) -> 
     lines = "columns" if is_transposed else "rows"
     what = "one direction" if basis.size == 1 else f"the span of {basis.size} {lines}"
     tensor = "" if key == BARE else f"`{key}` in "
-    where = EVERYWHERE if is_everywhere else f"at {sites[0].hook(shape)}"
+    where = EVERYWHERE if is_everywhere else f"at {basis.hook(shape)}"
     return Described(basis, recipe, path, f"{name}: {what} of {tensor}{spec.file}, {where}.")
 
 

@@ -243,7 +243,7 @@ def _size(
 
 
 def _note(basis: Basis, recipe: Recipe, found: Found, spec: DictionarySpec, shape: Shape) -> str:
-    hook = basis.site.hook(shape)
+    hook = basis.hook(shape)
     kind = f"transcoder from {basis.reads.hook(shape)} to" if basis.reads else "SAE at"
     details = [f"{found.library} {kind} {hook}", f"{basis.size:,} features"]
     if recipe.centres_output:

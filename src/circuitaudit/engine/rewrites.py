@@ -78,8 +78,8 @@ class _Choice:
         self._units = np.unique([unit for units in groups.values() for unit in units]).astype(int)
         self._edited = np.repeat((valid & others)[:, None], len(self._units), axis=1)
         for (is_edited, positions), units in sorted(groups.items()):  # so that edits prevail
-            cells = np.ix_(batch.at(positions).ravel(), np.searchsorted(self._units, units))
-            self._edited[cells] = is_edited
+            tokens = np.flatnonzero(batch.at(positions))
+            self._edited[tokens[:, None], np.searchsorted(self._units, units)] = is_edited
         written = valid if others else self._edited.any(1) | self._error
         self.tokens: Mask = written.reshape(batch.valid.shape)
         self.edits_an_error = bool(self._error.any())
