@@ -322,6 +322,8 @@ def test_pairs_of_ends_are_edges(write):
         ("c.csv", "layer,head,a,b\n4,1,0.5,0.1\n", "the scores could be `a` and `b`"),
         ("c.csv", "layer,head,keep\n4,1,true\n4,2,false\n", "`keep` is true in some rows only"),
         ("c.csv", "layer,head,score\n4,1,0,9\n", "line 2: 4 cells"),
+        ("c.csv", "layer,head\n#DIV/0!,1\n4,7\n", "line 2: the layer '#DIV/0!'"),
+        ("c.txt", "a4.h1\n#N/A\n", "line 2: '#N/A'"),
         ("c.py", "C = [(4, 1)]\nC.append((5, 3))", "line 2 changes C"),
         ("c.py", "heads = [(4, h) for h in range(3)]", "never run"),
     ],
@@ -337,6 +339,8 @@ def test_the_notes_say_what_was_read_and_left(write):
         "The parts are those under `heads` and `mlps`.",
         "Not read: `model` and `scores`.",
     )
+    path = write("name,score\n4.1,0.5\n4.7,\n", "c.csv")
+    assert "No score, and so no rank: 1 row." in read(path, GPT2, top=1).notes
 
 
 def graph_of_nodes(chosen, pruned):

@@ -12,7 +12,7 @@ from circuitaudit.circuits.notation import is_model_end, parse_part
 from circuitaudit.circuits.parts import Part
 from circuitaudit.circuits.selection import Entry, Listing
 from circuitaudit.errors import AuditError, Problems, suggest
-from circuitaudit.wording import listed
+from circuitaudit.wording import counted, listed
 
 Row = Mapping[str, object]
 
@@ -79,7 +79,7 @@ def read_delimited(text: str, header: Header, score: str | None) -> Listing:
         raise AuditError(f"two columns are called `{repeated[0]}`. Rename one.")
     rows = {}
     for where, cells in lines.items():
-        if not "".join(cells).strip() or cells[0].startswith("#"):
+        if not "".join(cells).strip() or values.COMMENT.match(cells[0]):
             continue
         if any(titles[len(cells) :]) or any(cells[len(titles) :]):
             raise AuditError(f"{where}: {len(cells)} cells, but the header has {len(titles)}.")
@@ -119,6 +119,8 @@ def read_rows(rows: Mapping[str, Row], score: str | None) -> Listing:
     problems.raise_any()
 
     notes = [f"The scores are those of `{scoring}`."] if scoring else []
+    if scoring and (unscored := sum(math.isnan(entry.score) for entry in entries)):
+        notes.append(f"No score, and so no rank: {counted(unscored, 'row')}.")
     if unread := [f"`{title}`" for title in titles if title not in columns.values()]:
         notes.append(f"Columns not read: {listed(unread)}.")
     return Listing(entries, notes)

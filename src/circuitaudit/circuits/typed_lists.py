@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from circuitaudit.circuits.notation import parse_part, rejoin_pairs
 from circuitaudit.circuits.selection import Entry, Listing
-from circuitaudit.circuits.values import is_number, is_whole, read_score
+from circuitaudit.circuits.values import COMMENT, is_number, is_whole, read_score
 from circuitaudit.errors import AuditError, Problems
 
 # Edge Pruning can hold the two embeddings apart. Together they are the input.
@@ -25,7 +25,7 @@ def read_lines(text: str) -> Listing:
     """Names, any number to a line; or a name and its score on every line."""
     lines = {}
     for number, line in enumerate(text.split("\n"), 1):
-        listed = " ".join(line.partition("#")[0].replace("\t", ",").split())
+        listed = " ".join(COMMENT.split(line)[0].replace("\t", ",").split())
         items = [item.strip() for item in _ITEM.findall(listed.removeprefix("- "))]
         if items:
             lines[f"line {number}"] = items

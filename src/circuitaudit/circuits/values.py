@@ -8,6 +8,8 @@ from circuitaudit.errors import AuditError
 FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 BLANKS = ("", "none", "null", "~", ".nan", "nan", "na", "n/a")
 
+# A spreadsheet writes a failed cell as #DIV/0! or #N/A, and that starts no comment.
+COMMENT = re.compile(r"#(?!N/A\b|[A-Z/0]+[!?])")
 _INDEX = re.compile(r"([0-9]{1,9})(?:\.0)?")  # pandas writes 4.0 in a column with gaps
 
 
