@@ -75,4 +75,5 @@ def _write(archive: Path, study: dict[str, Any], members: dict[str, Path]) -> No
     ):
         zipped.writestr("study.yaml", yaml.safe_dump(study, sort_keys=False, allow_unicode=True))
         for name, file in members.items():
-            zipped.write(file, name)
+            is_weights = file.suffix == ".safetensors"  # slow to compress, and hardly any smaller
+            zipped.write(file, name, zipfile.ZIP_STORED if is_weights else None)

@@ -21,11 +21,13 @@ def findings(estimates: Estimates, method: str) -> Iterator[str]:
             f"R is {shown(complements['heads'])} with only the other heads ablated, and "
             f"{shown(complements['all'])} with the other MLPs too."
         )
-    if alone := _largest(estimates.scoped("necessity", method, "node")):
+    by_part = estimates.scoped("necessity", method, "node")
+    if len(by_part) > 1 and (alone := _largest(by_part)):
         yield f"Most necessary alone: {alone}."
-    if not (total := estimates.get("necessity_node_sum", method)).is_missing:
+    total = estimates.get("necessity_node_sum", method)
+    if len(by_part) > 1 and not total.is_missing:
         joint = shown(estimates.get("necessity", method))
-        yield f"The nodes' necessities sum to {shown(total)}; jointly it is {joint}."
+        yield f"The parts' necessities sum to {shown(total)}; jointly it is {joint}."
     backups = estimates.scoped("backup", method, "node")
     stepping_in = {head: rise for head, rise in backups.items() if rise.value >= SMALLEST_BACKUP}
     if largest := _largest(stepping_in):

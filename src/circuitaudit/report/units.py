@@ -75,6 +75,9 @@ def unit_findings(results: ClaimResults) -> Iterator[str]:
             "A dictionary's error is what its features fail to rebuild. The errors' necessity is "
             f"{shown(errors)}, and the circuit's is {shown(results.get('necessity'))}."
         )
+    if results.is_mediator and results.get("sufficiency").n:
+        recovered = shown(results.get("sufficiency"))
+        yield f"R, with all else at its site ablated, is {recovered}. No verdict uses it."
     errors_live = results.get("sufficiency", "complement:features")
     if errors_live.n:
         recovered = shown(results.get("sufficiency"))
