@@ -26,6 +26,7 @@ from circuitaudit.report.tex_text import macro_stem, slugs
 from circuitaudit.report.untested import gaps
 from circuitaudit.storage.schema import frame
 from circuitaudit.storage.tables import SUMMARY, Tables
+from circuitaudit.study.task import TaskSpec
 from circuitaudit.wording import SCOPE_OF_AUDIT
 
 MB = 1_000_000
@@ -416,6 +417,24 @@ def test_methods_paragraph_has_the_settings_that_were_used(tables, tmp_path):
         assert fact in methods
     assert "under mean ablation, and I5 is untested" in methods
     assert "resample ablation" not in methods
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({}, []),
+        ({"keep": "correct"}, ["gets right"]),
+        ({"chat": True, "align": True}, ["chat template", "are aligned"]),
+        ({"drop_unequal": True}, ["are dropped"]),
+    ],
+)
+def test_methods_paragraph_names_only_the_task_keys_that_were_set(tables, keys, said):
+    alone = with_claims(tables, {"only": "one_stage"})
+    alone.study["tasks"]["asked"] = TaskSpec(file="asked.csv", **keys).model_dump()
+    paragraph = " ".join(map(str, methods_paragraph(alone, ClaimResults.each(alone))))
+    assert (
+        re.findall("gets right|chat template|are aligned|are dropped|stand in", paragraph) == said
+    )
 
 
 def test_methods_paragraph_cites_what_ran_and_nothing_else(tables, paper, report):

@@ -127,7 +127,7 @@ def _prompts(results: ClaimResults) -> Sentence | None:
         "prompts are rendered by the model's chat template": task.get("chat"),
         "pairs of unequal length are aligned at their start and their ending": task.get("align"),
         "pairs of unequal length are dropped": task["drop_unequal"],
-        "only prompts that the intact model answers correctly are scored": task.get("keep"),
+        "only prompts that the model gets right are scored": task.get("keep") == "correct",
         "other prompts stand in for counterfactuals": not results.has_counterfactuals,
     }
     true = [fact for fact, holds in facts.items() if holds]
