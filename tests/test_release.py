@@ -86,7 +86,11 @@ def test_its_artifact_gives_the_same_point_estimates(tmp_path):
     comparison = compare(packed, audits.audit(artifact / "study.yaml", tmp_path))
     assert len(comparison.estimates) >= len(packed["estimates"])
     assert comparison.differing_estimates.empty
-    assert comparison.differing_verdicts.empty or comparison.corrections
+    assert comparison.new_estimates and not comparison.retokenised
+    changed = comparison.differing_verdicts.to_numpy().tolist()
+    assert ["whole_model", "I2", "pass", "untested"] in changed
+    assert {criterion for _, criterion, *_ in changed} <= {"I2", "I4", "I5"}
+    assert any("empty complement" in correction for correction in comparison.corrections)
 
 
 def test_its_study_keys_are_still_read():
