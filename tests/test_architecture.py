@@ -104,6 +104,8 @@ def test_other_options_are_never_ignored(family, options, named):
 def test_a_key_that_transformers_does_not_read_costs_nothing():
     extra = written("llama", unsloth_fixed=True, sliding_window=2, final_logit_softcapping=1.0)
     assert read_architecture(extra) == read_architecture(written("llama"))
+    shape = read_shape(written("gpt2", intermediate_size=48, head_dim=2))
+    assert (shape.mlp_width, shape.head_width) == (128, 8)
 
 
 def test_a_bare_decoder_and_a_multimodal_wrapper_are_decoders():

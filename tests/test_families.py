@@ -142,6 +142,33 @@ def test_a_hook_that_misses_the_heads_is_refused(model_of, monkeypatch):
         load_backend("transformer_lens", model_of("gpt2"))
 
 
+@pytest.mark.parametrize("family", ["bloom", "mpt", "opt", "olmo2"])
+def test_transformer_lens_finds_the_neurons(model_of, backend_of, family):
+    plain, tokens = plain_hooks(model_of(family)), PROMPTS.rows[0].tokens
+    out = plain.blocks[1].get_submodule("mlp.down_proj" if family == "olmo2" else plain.mlp)
+    backend = backend_of(family, "transformer_lens")
+
+    def turned(neurons):
+        return neurons.roll(1, dims=-1)
+
+    found, _ = backend.forward(torch.tensor([tokens]), {("neurons", 1): turned}, [])
+    torch.testing.assert_close(found[0, 0], plain.run(tokens, [(out, turned)]))
+    torch.testing.assert_close(backend.mlp_out(1), out.weight)
+
+
+def test_a_site_that_a_model_lacks_is_refused(backend_of, tmp_path):
+    experts = backend_of("deepseek_v3", "transformer_lens")
+    with pytest.raises(AuditError, match="no neurons"):
+        experts.mlp_out(1)
+    # GPT-J's MLP reads attention's norm, so no hook has the stream that it reads alone.
+    parallel = load_backend(
+        "transformer_lens", tiny.save_model(tmp_path, "gptj", rotary_dim=4, num_key_value_heads=4)
+    )
+    for backend, kind in ((experts, "neurons"), (parallel, "mlp_stream"), (parallel, "middle")):
+        with pytest.raises(AuditError, match="no such site"):
+            backend.forward(torch.arange(4)[None], {}, [(kind, 1)])
+
+
 SITES = ["stream", "attention", "middle", "neurons", "mlp_stream", "mlp_normalized", "mlp_input"]
 
 

@@ -1,6 +1,7 @@
 """`verify` forgives rounding, and nothing else."""
 
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from circuitaudit.stages import verify
 from circuitaudit.stages.agreement import Repeated, compare, disagreements
 from circuitaudit.storage.parquet import read_cached
 
+SAVED = Path(__file__).parent / "dictionaries"
 TOKENS = torch.arange(10).view(2, 5)
 
 
@@ -83,6 +85,38 @@ def test_a_planted_fault_fails_in_float64_too(rounding_run, monkeypatch):
     monkeypatch.setattr(verify, "read_cached", read_with_fault)
     with chdir(folder), pytest.raises(AuditError, match="disagree on the run 'knockout'"):
         job.stage.run(job)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "circuit"),
+    [
+        ("gemma2", "float32", ["input->a1.h2<k>", "a0.h1->m2", "m1->logits"]),
+        ("qwen3", "bfloat16", ["input->a1.h2<k>", "a0.h1->m2", "m1->logits"]),
+        ("gpt2", "float32", ["m0.n3@end", "a0.h1", "topk.f1", "line"]),
+        ("gpt2", "bfloat16", ["m0.n3@end", "a0.h1", "topk.f1", "line"]),
+    ],
+)
+def test_both_precisions_run_every_kind_of_part(
+    model_of, tmp_path, monkeypatch, family, dtype, circuit
+):
+    def failing_in_float32(stored, single, double, tolerance):
+        table = compare(stored, single, double, tolerance)
+        assert disagreements(table).empty
+        return table if double else table.assign(allowed=-1.0)
+
+    monkeypatch.setattr(verify, "compare", failing_in_float32)
+    tiny.write_csv(tmp_path / "rows.csv", tiny.prompt_rows(4))
+    np.save(tmp_path / "line.npy", np.arange(32.0))
+    claim = {"model": str(model_of(family)), "task": "rows.csv", "circuit": circuit}
+    study = audits.write_study(
+        tmp_path,
+        {"claim": claim | {"methods": ["mean"], "random_circuits": 1}},
+        engine={"dtype": dtype},
+        dictionaries={"topk": {"source": str(SAVED / "sae_lens/topk")}},
+        directions={"line": {"file": "line.npy", "site": "blocks.2.hook_resid_mid"}},
+    )
+    (job,) = (job for job in audits.run_jobs(study) if job.rule == "verify")
+    assert set(read_cached(str(tmp_path / job.outputs["differences"]))["precision"]) == {"float64"}
 
 
 def wrong_runs(stored, single, double):

@@ -52,6 +52,7 @@ class HookedBackend(ABC):
         seen: dict[Site, Tensor | None] = {}
 
         def watched(site: Site, value: Tensor) -> Tensor:
+            self._check_width(site, value.shape[-1])
             value = taps[site](value) if site in taps else value
             seen[site] = value if site in keep else None
             return value
@@ -70,6 +71,17 @@ class HookedBackend(ABC):
                 "does not expose it"
             )
         return logits, {site: value for site, value in seen.items() if value is not None}
+
+    def _check_width(self, site: Site, width: int) -> None:
+        kind, layer = site
+        widths = {
+            "heads": self.shape.heads * self.shape.head_width,
+            "neurons": self.shape.mlp_width,
+        }
+        if width != widths.get(kind, width):
+            raise self.refusal(
+                f"the {kind} of layer {layer} are {width} wide, and its config says {widths[kind]}"
+            )
 
     def by_layer(self, kind: str) -> list[Site]:
         return [(kind, layer) for layer in range(self.shape.layers)]

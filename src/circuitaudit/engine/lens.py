@@ -71,7 +71,8 @@ class LensBackend(HookedBackend):
         if site == ("stream", self.shape.layers):
             return f"blocks.{number - 1}.hook_out"
         name = HOOKS.get(kind, "").format(number)
-        if kind == "mlp_stream" and name not in self._names:  # the MLP has no norm before it
+        has_post_norm = f"blocks.{number}.ln2_post.hook_in" in self._names
+        if kind == "mlp_stream" and name not in self._names and has_post_norm:  # as in OLMo 2
             return HOOKS["mlp_input"].format(number)
         return name
 
@@ -93,14 +94,17 @@ class LensBackend(HookedBackend):
         return logits[:, -last:]
 
     def mlp_out(self, layer: int) -> Tensor:
-        module = self.bridge.blocks[layer].mlp.out.original_component
-        weight: Tensor = module.weight
-        return weight.T if type(module).__name__ == "Conv1D" else weight
+        try:
+            return _weight_of(self.bridge.blocks[layer].mlp.out)
+        except AttributeError:
+            raise self.refusal(
+                f"MLP {layer} has no one output projection, and so no neurons"
+            ) from None
 
     def _direct_path(self) -> DirectPath | None:
         try:
             norm = self.bridge.ln_final
-            outs = [block.attn.o.weight for block in self.bridge.blocks]
+            outs = [_weight_of(block.attn.o) for block in self.bridge.blocks]
             gain = getattr(norm.original_component, "weight", None)
         except AttributeError:
             return None
@@ -108,13 +112,13 @@ class LensBackend(HookedBackend):
             gain = outs[0].new_ones(self.shape.width)
         elif norm.uses_weight_offset:
             gain = gain.float() + 1
-        is_conv = type(self.bridge.blocks[0].attn.o.original_component).__name__ == "Conv1D"
-        return DirectPath(
-            [weight.T if is_conv else weight for weight in outs],
-            gain,
-            centred=not norm.uses_rms_norm,
-            unembedding=self.bridge.W_U.T,
-        )
+        return DirectPath(outs, gain, not norm.uses_rms_norm, self.bridge.W_U.T)
 
     def edge_taps(self, edit: Edit, scales: list[Tensor] | None) -> dict[Site, Tap]:
         raise AuditError("the transformer_lens backend cannot ablate edges.")
+
+
+def _weight_of(projection: Any) -> Tensor:
+    """[out, in]."""
+    module = projection.original_component
+    return module.weight.T if type(module).__name__ == "Conv1D" else module.weight

@@ -63,6 +63,12 @@ def computing_in(model: Any, dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
+def with_casts_as_written(tap: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
+    """A tap runs inside the model, but means its casts: a dictionary's weights are float32."""
+    with torch._C.DisableTorchFunction():
+        return tap(value)
+
+
 class _KeepFloat64(TorchFunctionMode):
     """Models cast to float32 for their norms and softmax, meaning to gain precision."""
 

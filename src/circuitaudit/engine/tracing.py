@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from circuitaudit.engine.backend import DirectPath, Edit, PostNorm, Site, Tap
 from circuitaudit.engine.dense_edges import DenseEdges, ungrouped_attention
 from circuitaudit.engine.hooked import HookedBackend, unchanged
 from circuitaudit.engine.library_norm import LibraryNorm
-from circuitaudit.engine.precision import computing_in, unembed_in_slices
+from circuitaudit.engine.precision import computing_in, unembed_in_slices, with_casts_as_written
 from circuitaudit.engine.sum_check import check_sites, probe_tokens
 from circuitaudit.models.families import LAYOUTS
 from circuitaudit.models.shape import Shape
@@ -111,7 +112,9 @@ class NnsightBackend(HookedBackend):
         steps: dict[tuple[str, str], dict[str, Tap]] = {}
         for site, module, how in self._places:
             if site in taps:
-                steps.setdefault((module, how), {})[site[0]] = taps[site]
+                steps.setdefault((module, how), {})[site[0]] = partial(
+                    with_casts_as_written, taps[site]
+                )
         with ExitStack() as stack:
             if ("qkv0", 0) in taps:
                 stack.enter_context(ungrouped_attention(self._blocks, self.layout, self.shape))

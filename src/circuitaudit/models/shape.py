@@ -8,7 +8,15 @@ from circuitaudit.models.config import decoder_config
 
 GATED_ACTIVATIONS = ("silu", "swish")
 GATED_TYPES = ("llama", "qwen", "gemma", "mistral", "olmo", "phi3")
-PARALLEL_TYPES = ("gpt_neox", "gptj", "codegen", "phi", "cohere")
+PARALLEL_TYPES = ("gpt_neox", "gptj", "codegen", "phi", "cohere", "cohere2", "falcon")
+ANY_MLP_WIDTH_KEY = ("intermediate_size", "n_inner", "ffn_dim")
+# These families read no `intermediate_size`, though a tool may have left one in the config.
+MLP_WIDTH_KEYS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("gpt2", "gptj", "codegen", "gpt_bigcode"), ("n_inner",)),
+    **dict.fromkeys(("opt", "xglm"), ("ffn_dim",)),
+    **dict.fromkeys(("bloom", "mpt"), ()),
+    "falcon": ("ffn_hidden_size",),
+}
 
 
 @dataclass(frozen=True)
@@ -60,20 +68,26 @@ def read_shape(config: dict[str, Any]) -> Shape:
     width = size("hidden_size", "n_embd", "d_model", "n_embed")
     heads = size("num_attention_heads", "n_head", "num_heads", "n_heads", "attention_heads")
     context = size("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", default=2048)
+    # DeepSeek's values are of another width than its queries and keys.
+    head_width_keys = () if kind == "gpt2" else ("v_head_dim", "head_dim")
     activation = config.get("hidden_act")
     return Shape(
         model_type=kind,
         layers=size("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
         heads=heads,
         width=width,
-        # DeepSeek's values are of another width than its queries and keys.
-        head_width=size("v_head_dim", "head_dim", default=width // heads),
-        mlp_width=size("intermediate_size", "n_inner", "ffn_dim", default=4 * width),
+        head_width=size(*head_width_keys, default=width // heads),
+        mlp_width=size(*MLP_WIDTH_KEYS.get(kind, ANY_MLP_WIDTH_KEY), default=4 * width),
         vocabulary=size("vocab_size"),
         context=_short_context(config) or context,
-        parallel=bool(config.get("use_parallel_residual", kind in PARALLEL_TYPES)),
+        parallel=_is_parallel(config),
         gated=kind.startswith(GATED_TYPES) or activation in GATED_ACTIVATIONS,
     )
+
+
+def _is_parallel(config: dict[str, Any]) -> bool:
+    key = "parallel_attn" if config.get("model_type") == "falcon" else "use_parallel_residual"
+    return bool(config.get(key, config.get("model_type") in PARALLEL_TYPES))
 
 
 def _short_context(config: dict[str, Any]) -> int | None:

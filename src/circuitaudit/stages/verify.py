@@ -98,7 +98,7 @@ class Verify(ModelStage):
             del planned[FROZEN]  # there, rounding is amplified without bound
         # A draw may be scored on some rows only.
         scored = {name: np.isin(ids, scores[name].index) for name in planned}
-        stored = {name: scores[name].reindex(ids).to_numpy()[scored[name]] for name in planned}
+        stored = {name: _values(scores[name].reindex(ids))[scored[name]] for name in planned}
         tokens = read_cached(self.tokens)
         stored |= {
             loss: tokens.loc[tokens["prompt_id"].isin(ids), loss].to_numpy() for loss in LOSSES
@@ -131,7 +131,9 @@ class Verify(ModelStage):
         job.write_tables(differences=table)
 
     def _stored_scores(self) -> dict[str, "pd.Series[float]"]:
-        by_run = read_cached(self.scores).groupby("run") if self.scores else []
+        if not self.scores:
+            return {}
+        by_run = read_cached(self.scores).groupby("run")
         return {str(run): rows.set_index("prompt_id")["score"] for run, rows in by_run}
 
     def _runner(self, library: "NnsightBackend", ids: list[int]) -> "Runner":
@@ -160,8 +162,12 @@ class Verify(ModelStage):
         return planned
 
 
+def _values(scores: "pd.Series[float]") -> Values:
+    return np.asarray(scores, dtype=np.float64)
+
+
 def _has_diverged(scores: dict[str, "pd.Series[float]"]) -> bool:
-    return has_diverged(scores[FROZEN].to_numpy(), scores["intact"].to_numpy(), near=True)
+    return has_diverged(_values(scores[FROZEN]), _values(scores["intact"]), near=True)
 
 
 def _scores_and_margins(
