@@ -1,6 +1,7 @@
 """What a user writes today: `run_with_hooks` on batched prompts, with full logits."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from circuitaudit.engine.intervention import Intervention
 from circuitaudit.engine.prepared import Prepared
 from circuitaudit.engine.runner import Runner
+
+Hook = tuple[str, Callable[..., Tensor]]
 
 
 class Hooks:
@@ -38,9 +41,9 @@ class Hooks:
                 scores.append(float(at_end[row.answer[0][0]] - at_end[row.foil[0][0]]))
         return np.array(scores), seconds
 
-    def hooks(self, prepared: Prepared, intervention: Intervention) -> list[tuple[str, object]]:
+    def hooks(self, prepared: Prepared, intervention: Intervention) -> list[Hook]:
         (edit,) = prepared.edits(intervention)
-        hooks: list[tuple[str, object]] = []
+        hooks: list[Hook] = []
         for layer, mask in enumerate(edit.heads):
             if mask.any():
                 hook = partial(_replace, torch.from_numpy(mask), edit.values.at(("heads", layer)))

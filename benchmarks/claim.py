@@ -8,13 +8,13 @@ import numpy as np
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
 from circuitaudit.circuits.draw_rows import draw_rows
+from circuitaudit.circuits.random import random_circuit
 from circuitaudit.engine.intervention import Intervention, empty, intact, knockout, restoration
 from circuitaudit.engine.readers import CrossEntropy, DirectEffectChange, Divergence, Reader, Score
 from circuitaudit.engine.runner import Runner
 from circuitaudit.methods import NODE_DEFAULTS
 from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.nodes import single_knockouts
-from circuitaudit.stages.random_baseline import random_knockout
 
 IOI = BUILTIN_CIRCUITS["ioi_wang2022"].circuit
 DRAWS = 30
@@ -58,7 +58,7 @@ def random_knockouts(
     templates = [row.template for row in ioi.rows]
     runs = []
     for draw in range(draws):
-        run = random_knockout(IOI, ioi.backend.shape, method, 0, draw, "any")
+        run = knockout(random_circuit(IOI, ioi.backend.shape, 0, draw, "any"), method)
         if random_prompts:
             run = replace(run, rows=frozenset(draw_rows(templates, 0, draw, random_prompts)))
         runs.append(run)

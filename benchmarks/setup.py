@@ -2,13 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
 from circuitaudit.circuits.catalogue import PUBLISHED_MODEL
 from circuitaudit.engine import cache
-from circuitaudit.engine.backend import Backend
+from circuitaudit.engine.backend import Backend, Site
+from circuitaudit.engine.coders import Coder
+from circuitaudit.engine.codes import averaged_codes
 from circuitaudit.engine.means import compute_means
 from circuitaudit.engine.runner import Runner
 from circuitaudit.models.folder import read_json
@@ -35,11 +37,20 @@ def builtin_prompts(task: str, count: int) -> Prompts:
     return load_task(settings, Tokenizer.load(folder), shape).main
 
 
-def cached_runner(backend: Backend, prompts: Prompts) -> Runner:
+def cached_runner(
+    backend: Backend,
+    prompts: Prompts,
+    sites: Sequence[Site] = (),
+    coders: dict[str, Coder] | None = None,
+) -> Runner:
     """With the work of the `activations` and `means` rules done."""
-    stored = cache.record(backend, prompts.rows, ["prompt", "counterfactual"], BATCH_TOKENS)
-    means = {"mean": compute_means(prompts, "mean", [(prompts.rows, stored)])}
-    return Runner(backend, prompts, prompts.rows, stored, means, batch_tokens=BATCH_TOKENS)
+    coders = coders or {}
+    rows = prompts.rows
+    stored = cache.record(backend, rows, ["prompt", "counterfactual"], BATCH_TOKENS, sites)
+    means = compute_means(prompts, "mean", [(rows, stored)], averaged_codes(coders.values()))
+    return Runner(
+        backend, prompts, rows, stored, {"mean": means}, batch_tokens=BATCH_TOKENS, coders=coders
+    )
 
 
 def seconds(work: Callable[[], object]) -> float:

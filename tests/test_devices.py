@@ -4,6 +4,7 @@ Torch's `meta` device stands in for a GPU. It has shapes and no values.
 """
 
 import random
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+import test_unit_edits as units
 import tiny
 from circuitaudit.circuits.parts import Circuit, Node
 from circuitaudit.engine import intervention as plan
@@ -102,6 +104,23 @@ def test_no_metric_or_reader_mixes_devices(runner_of, metric):
     with StrictDevices():
         for reader in [readers.Score, *others] if metric == "accuracy" else [readers.Score]:
             runner_of("gpt2", metric).measure(knockout, reader)
+
+
+@pytest.mark.parametrize("method", ["mean", "zero"])
+def test_no_neuron_feature_or_direction_mixes_devices(backend_of, runner_of, method):
+    rng, plain = random.Random(0), runner_of("gpt2")
+    sae, transcoder, plane = units.random_coders(rng, plain.backend.shape)
+    on_cpu = units.runner_of(backend_of("gpt2"), plain.prompts, [sae, transcoder, plane])
+    coders = {"plane": replace(plane, rows=plane.rows.to("meta"))}
+    for name, coder in (("sae", sae), ("tc", transcoder)):
+        weights = {role: weight.to("meta") for role, weight in coder.weights.items()}
+        coders[name] = replace(coder, weights=weights)
+    runner = replace(on_cpu, backend=plain.backend, coders=coders)
+    nodes = [Node.neuron(0, 3), Node.feature("sae", 1), Node.error("tc"), Node.direction("plane")]
+    circuit = units.circuit_of(nodes, coders.values())
+    alone = plan.isolation(circuit, method, circuit.complement("auto"))
+    with StrictDevices():
+        runner.measure([plan.knockout(circuit, method), alone])
 
 
 def test_an_intervention_sends_one_parcel_and_fetches_its_scores(runner_of):

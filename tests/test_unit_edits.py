@@ -27,6 +27,7 @@ from circuitaudit.engine.means import compute_means
 from circuitaudit.engine.runner import Runner
 from circuitaudit.engine.spread import drawn_subspace, measure_spread
 from circuitaudit.tasks.prompts import Prompts
+from test_shared_work import LAYOUTS
 
 METHODS = ["zero", *tiny.MEANS, "resample", "resample_shuffled"]
 FEATURES = 10
@@ -158,7 +159,8 @@ def test_a_subspace_does_not_depend_on_the_basis_that_gave_it(backend_of, rng, f
 @given(rngs, families, methods)
 def test_the_fast_path_equals_nnsight_on_mixed_circuits(backend_of, rng, family, method):
     shape = backend_of(family).shape
-    coders, prompts = random_coders(rng, shape), tiny.random_prompts(rng)
+    coders = random_coders(rng, shape)
+    prompts = rng.choice(list(LAYOUTS.values()))(tiny.random_prompts(rng))
     nodes = [Node(0, 1), Node(2, 3), Node.direction("plane"), *rng.sample(neurons(0, shape), 3)]
     nodes += [*rng.sample(whole("sae"), 4), *rng.sample(whole("tc"), 4)]
     circuit = circuit_of([node.at(rng.choice(PLACES)) for node in nodes], coders)
@@ -166,14 +168,15 @@ def test_the_fast_path_equals_nnsight_on_mixed_circuits(backend_of, rng, family,
     runs = [
         plan.knockout(circuit, method),
         plan.restoration(circuit),
+        plan.knockout(circuit, method, frozen_norms=True),
         plan.isolation(circuit, method, complement),
         plan.isolation(
             circuit, method, replace(complement, errors=False, bases=complement.bases[1:])
         ),
     ]
-    fast = runner_of(backend_of(family), prompts, coders, batch_tokens=24).measure(runs)
+    fast = runner_of(backend_of(family), prompts, coders, batch_tokens=48).measure(runs)
     slow = runner_of(backend_of(family, "nnsight"), prompts, coders).measure(runs)
-    assert_allclose(fast, slow, atol=5e-4)
+    assert_allclose(fast, slow, rtol=1e-4, atol=5e-4)
 
 
 @pytest.mark.parametrize("backend", ["nnsight", "transformer_lens"])

@@ -12,7 +12,7 @@ from circuitaudit.circuits.subsets import role_parts
 
 
 def part_scope(circuit: Circuit, part: object) -> str:
-    return f"{'edge' if circuit.is_edges else 'node'}:{part}"
+    return f"{circuit.noun}:{part}"
 
 
 class Evidence:

@@ -63,6 +63,8 @@ class Dictionary:
 
     def written(self, values: Tensor) -> Tensor:
         """The sum of all features' rows. Few are active, so the others' are not read."""
+        if not values.is_cpu:  # finding them would make the CPU wait for the GPU
+            return values @ self.decoder
         active = values.any(0).nonzero().flatten()
         if 2 * len(active) > self.basis.size:
             return values @ self.decoder
