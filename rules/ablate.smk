@@ -1,7 +1,7 @@
 # Knock the circuit out, and run it alone, under one method.
 use rule _heavy_job as ablate with:
     input:
-        unpack(audit.reads("ablate", ["model", "prompts", "activations", "circuit", "means"])),
+        unpack(audit.reads("ablate", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
     output:
         **audit.writes("ablate", ["scores"]),
     log:
@@ -11,7 +11,7 @@ use rule _heavy_job as ablate with:
 # Write the circuit's clean values into the counterfactual run.
 use rule _heavy_job as restore with:
     input:
-        unpack(audit.reads("restore", ["model", "prompts", "activations", "circuit", "means"])),
+        unpack(audit.reads("restore", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
     output:
         **audit.writes("restore", ["scores"]),
     log:
@@ -24,7 +24,7 @@ use rule _heavy_job as random_baseline with:
         unpack(
             audit.reads(
                 "random_baseline",
-                ["model", "prompts", "activations", "circuit", "means", "spread"],
+                ["model", "prompts", "activations", "circuit", "means", "fitting", "spread"],
             )
         ),
     output:

@@ -4,13 +4,3 @@ use rule _local_job as circuit with:
         **audit.writes("circuit", ["circuit"]),
     log:
         audit.log("circuit"),
-
-
-# Keep the nodes with the largest effect on the discovery rows.
-use rule _local_job as propose with:
-    input:
-        unpack(audit.reads("propose", ["baseline", "nodes"])),
-    output:
-        **audit.writes("propose", ["circuit"]),
-    log:
-        audit.log("propose"),

@@ -1,7 +1,7 @@
 # Knock the circuit out with frozen norms.
 use rule _heavy_job as confounds with:
     input:
-        unpack(audit.reads("confounds", ["model", "prompts", "activations", "circuit", "means"])),
+        unpack(audit.reads("confounds", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
     output:
         **audit.writes("confounds", ["scores"]),
     log:
@@ -12,7 +12,7 @@ use rule _heavy_job as confounds with:
 use rule _heavy_job as nodes with:
     input:
         unpack(
-            audit.reads("nodes", ["model", "prompts", "activations", "circuit", "means", "spread"])
+            audit.reads("nodes", ["model", "prompts", "activations", "circuit", "means", "fitting", "spread"])
         ),
     output:
         **audit.writes("nodes", ["scores"]),

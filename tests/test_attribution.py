@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+import test_unit_edits as unit_edits
 import tiny
+from circuitaudit.circuits.bases import neurons_of
+from circuitaudit.circuits.sites import Site
 from circuitaudit.circuits.candidates import Candidates
 from circuitaudit.circuits.complement import ALL
 from circuitaudit.circuits.graph import target_index
@@ -156,3 +159,44 @@ def with_edge_nudged(prepared, edit, name, share):
 
     stream = Nudged(model, edit.edges, edit.values.at).run(embeddings)
     return prepared.reader(Score).read(FinishedRun(model, stream), None)
+
+
+@pytest.mark.parametrize("method", ["resample", "mean", "zero"])
+@pytest.mark.parametrize("recipe", range(len(unit_edits.RECIPES)))
+def test_a_neurons_or_a_features_score_is_the_slope_of_its_ablation(backend_of, method, recipe):
+    backend = backend_of("llama")
+    rng = random.Random(recipe)
+    recipe = unit_edits.RECIPES[recipe]
+    coders = [
+        unit_edits.dictionary(rng, backend.shape, "res", Site("stream", 1), recipe=recipe),
+        unit_edits.dictionary(rng, backend.shape, "tc", Site("mlp", 1), Site("mlp_input", 1)),
+    ]
+    runner = unit_edits.runner_of(backend, tiny.random_prompts(rng, count=4), coders)
+    bases = (neurons_of(0, backend.shape), *(coder.basis for coder in coders))
+    scores = scores_of(runner, Candidates(backend.shape, bases=bases), method)
+    (prepared,) = runner.prepared()
+
+    def nudged(edit, share):
+        rewrites = {site: PartOf(rewrite, share) for site, rewrite in edit.rewrites.items()}
+        return prepared.reader(Score).read(prepared.run(), replace(edit, rewrites=rewrites))
+
+    for start in ("m0.n", "res.f", "res.error", "tc.f", "tc.error"):
+        name = max((n for n in scores if n.startswith(start)), key=lambda n: abs(scores[n]).max())
+        (edit,) = prepared.edits(knockout(unit_edits.circuit_of([part_named(name)], coders), method))
+        # A random dictionary's parts can be far larger than the stream.
+        scale = 1 / max(1, np.abs(scores[name]).max())
+        slopes = -derivative(lambda share, edit=edit, scale=scale: nudged(edit, share * scale))
+        assert_close(scores[name] * scale, slopes)
+
+
+class PartOf:
+    """A rewrite that goes only a share of the way."""
+
+    def __init__(self, rewrite, share):
+        self.tokens = rewrite.tokens
+        self.reads = rewrite.reads
+        self._rewrite = rewrite
+        self._share = share
+
+    def __call__(self, value, read, tokens):
+        return value.lerp(self._rewrite(value, read, tokens), self._share)

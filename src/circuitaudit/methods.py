@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal
 
-Method = Literal["zero", "mean", "mean_clean", "mean_global", "resample", "resample_shuffled"]
+Method = Literal[
+    "zero", "mean", "mean_clean", "mean_global", "resample", "resample_shuffled", "optimal"
+]
+OPTIMAL: Method = "optimal"
 
 NODE_DEFAULTS: tuple[Method, ...] = ("mean", "resample", "zero")
 EDGE_DEFAULTS: tuple[Method, ...] = ("resample", "mean", "zero")
@@ -19,12 +22,12 @@ def default_methods(is_edges: bool, has_counterfactuals: bool) -> tuple[Method, 
 
 
 def family(method: str) -> str:
-    """zero, mean or resample."""
+    """zero, mean, resample or optimal."""
     return method.partition("_")[0]
 
 
 def reads_counterfactuals(method: str) -> bool:
-    return method not in ("zero", "mean_clean")
+    return method not in ("zero", "mean_clean", OPTIMAL)
 
 
 def without_stress_test(methods: Sequence[str]) -> list[str]:

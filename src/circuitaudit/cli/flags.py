@@ -3,9 +3,11 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 from typing import get_args
 
+from circuitaudit.study.proposal import KINDS
 from circuitaudit.study.task import Metric
 
 CE_DELTA = "ce_delta"
+FAITHFULNESS = 0.9
 
 
 def add_study_flags(command: ArgumentParser) -> None:
@@ -34,6 +36,18 @@ def add_claim_flags(command: ArgumentParser) -> None:
     claim.add_argument("--model", help="a hub id or a folder")
     claim.add_argument("--task", help="a built-in task or a prompt file")
     claim.add_argument("--circuit", help="a built-in circuit, a file, or nodes: a9.h9@end,m8")
+    claim.add_argument(
+        "--find",
+        choices=KINDS,
+        metavar="KIND",
+        help=f"in place of --circuit, find one on the discovery rows: {', '.join(KINDS)}",
+    )
+    claim.add_argument(
+        "--top",
+        type=int,
+        metavar="N",
+        help=f"how many parts --find keeps (default: enough for a faithfulness of {FAITHFULNESS})",
+    )
     claim.add_argument("--control", action="append", default=[], help="a related task")
 
     # A flag that is not given is None, and leaves its key to the default.

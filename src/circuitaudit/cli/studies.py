@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS, PUBLISHED_MODEL
-from circuitaudit.cli.flags import CE_DELTA
+from circuitaudit.cli.flags import CE_DELTA, FAITHFULNESS
 from circuitaudit.errors import AuditError, suggest
 from circuitaudit.pipeline.launch import Study
 from circuitaudit.tasks.builtin import BUILTIN_TASKS
@@ -17,6 +17,7 @@ LOCAL_STUDY = Path("study.yaml")
 # Keys that suit the model, so that the controls get them too.
 SHARED_KEYS = ("bos", "chat", "align")
 TASK_KEYS = (*SHARED_KEYS, "metric", "answer_prefix", "held_out", "keep", "breakdown", "discovery")
+RANDOM_PROMPTS = 36  # of each random circuit under --find, as in the default study
 PART = re.compile(r"(?:[(\[][^()\[\]]*[)\]]|[^,])+")  # (9, 6) stays whole
 
 
@@ -33,7 +34,11 @@ def study_and_overrides(
         overrides["scored_on"] = options.on
     task_keys = _task_keys(options)
     has_file = file is not None or has_configfile
-    is_one_claim = any([options.model, options.task, options.circuit, options.control])
+    is_one_claim = any(
+        [options.model, options.task, options.circuit, options.control, options.find]
+    )
+    if options.top is not None and not options.find:
+        raise AuditError("--top goes with --find. In a study file, set `top` in the circuit.")
     if sum([has_file, is_one_claim, bool(options.tasks)]) > 1:
         raise AuditError("give only one of a study file, --tasks, and --model/--task/--circuit.")
     if is_one_claim or options.tasks:
@@ -88,9 +93,11 @@ def _tasks(claims: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _one_claim(options: Namespace) -> dict[str, Any]:
-    for key in ("model", "task", "circuit"):
+    for key in ("model", "task", "find" if options.find else "circuit"):
         if not getattr(options, key):
             raise AuditError(f"one claim needs --model, --task and --circuit. Add --{key}.")
+    if options.find:
+        return {"claim": _found_claim(options)}
     name = "claim"
     circuit = options.circuit
     is_file = os.path.isfile(circuit)  # noqa: PTH113 (Path.is_file raises on a long list of nodes)
@@ -100,6 +107,19 @@ def _one_claim(options: Namespace) -> dict[str, Any]:
         circuit = PART.findall(circuit)
     claim = {"model": options.model, "task": options.task, "circuit": circuit}
     return {name: claim | {"controls": options.control}}
+
+
+def _found_claim(options: Namespace) -> dict[str, Any]:
+    if options.circuit:
+        raise AuditError("give --circuit or --find, not both.")
+    size = {"faithfulness": FAITHFULNESS} if options.top is None else {"top": options.top}
+    return {
+        "model": options.model,
+        "task": options.task,
+        "circuit": {"propose": {"parts": options.find} | size},
+        "controls": options.control,
+        "random_prompts": RANDOM_PROMPTS,
+    }
 
 
 def _builtin_claims(tasks: Sequence[str]) -> dict[str, Any]:

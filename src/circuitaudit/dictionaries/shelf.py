@@ -30,6 +30,7 @@ class Shelf:
         directions: Mapping[str, DirectionSpec],
     ) -> None:
         self.directions = directions
+        self.declared = list(dictionaries)  # the names of the study's own dictionaries
         # Those that were read, pinned and with all that their paths said.
         self.used_dictionaries: dict[str, DictionarySpec] = {}
         self.used_directions: dict[str, DirectionSpec] = {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -11,11 +10,12 @@ from torch import Tensor
 from circuitaudit.circuits.candidates import Candidates
 from circuitaudit.circuits.graph import sources_before
 from circuitaudit.circuits.parts import Node
-from circuitaudit.engine.backend import Activations, Edit, Site
+from circuitaudit.engine.backend import Edit
+from circuitaudit.engine.codes import Codes
 from circuitaudit.engine.edge_attribution import EdgeScorer
 from circuitaudit.engine.gradients import FinishedRun, model_of, tokens_per_batch
 from circuitaudit.engine.intervention import Intervention
-from circuitaudit.engine.node_attribution import NodeScorer
+from circuitaudit.engine.node_attribution import Changes, NodeScorer
 from circuitaudit.engine.prepared import Prepared
 from circuitaudit.engine.readers import Score, Values
 from circuitaudit.engine.runner import Runner
@@ -34,7 +34,7 @@ def attributions(
     """[prompts, candidates] for each batch. With `steps` it is EAP-IG, and without it EAP."""
     model = model_of(runner.backend)
     for prepared in _batches(runner, candidates):
-        scorer = _scorer(prepared, candidates, method, prepared.replacements(method))
+        scorer = _scorer(prepared, candidates, prepared.codes(method))
         on_prompt = model.embed(prepared.batch.tokens())
         path = [on_prompt]
         if steps:
@@ -53,12 +53,12 @@ def attributions_alone(
     for prepared in _batches(runner, candidates):
         embeddings = model.embed(prepared.batch.tokens())
         metric = _metric(prepared)
-        scorer_of = partial(
-            _scorer, prepared, candidates, isolation.values, live=isolation.circuit.nodes
-        )
+        live = isolation.circuit.nodes
         by_edit = [
-            scorer_of([edit.values]).scores(embeddings, edit, metric)
-            for edit in prepared.edits(isolation)
+            _scorer(prepared, candidates, [codes], live).scores(embeddings, edit, metric)
+            for codes, edit in zip(
+                prepared.codes(isolation.values), prepared.edits(isolation), strict=True
+            )
         ]
         yield _mean_by_prompt(prepared, iter(by_edit))
 
@@ -78,20 +78,14 @@ def _batches(runner: Runner, candidates: Candidates) -> Iterator[Prepared]:
 def _scorer(
     prepared: Prepared,
     candidates: Candidates,
-    method: str,
-    replacements: Sequence[Activations],
+    replacements: Sequence[Codes],
     live: Sequence[Node] = (),
 ) -> Scorer:
-    intact = prepared.intact_values()
-
-    def change(site: Site) -> Tensor:
-        mean = sum(values.at(site).float() for values in replacements) / len(replacements)
-        return intact.at(site).float() - mean
-
     model = model_of(prepared.runner.backend)
+    changes = Changes(prepared.intact_values(), replacements, prepared.runner.coders)
     if candidates.is_edges:
-        return EdgeScorer(model, change)
-    return NodeScorer(model, change, prepared.batch, candidates, live)
+        return EdgeScorer(model, changes.at)
+    return NodeScorer(model, changes, prepared.batch, candidates, live)
 
 
 def _metric(prepared: Prepared) -> Callable[[Tensor], Tensor]:

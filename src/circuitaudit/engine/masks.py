@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from circuitaudit.circuits import graph
-from circuitaudit.engine.backend import Edit, Mask
+from circuitaudit.engine.backend import Activations, Edit, Mask, Tables
 from circuitaudit.engine.batch import Batch
 from circuitaudit.engine.coders import Coder
 from circuitaudit.engine.codes import Codes
@@ -47,3 +47,15 @@ def edit_of(
         edges=edges,
         frozen_norms=intervention.frozen_norms,
     )
+
+
+def constant_edit(
+    intervention: Intervention, batch: Batch, constants: Tables, shape: Shape
+) -> Edit:
+    """Optimal ablation: one vector for each head or MLP, and the first position left as it is."""
+    values = Activations(constants, np.zeros(batch.valid.shape, dtype=np.int64))
+    is_first = batch.valid & (np.arange(batch.length) == 0)
+    edit = edit_of(intervention, batch, Codes(values, intervention.values), is_first, {}, shape)
+    edit.heads[:, :, 0] = False
+    edit.mlps[:, :, 0] = False
+    return edit

@@ -1,6 +1,6 @@
 """Scores heads, MLPs, neurons and features: each one's change, times the gradient at its site."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,28 +9,67 @@ from torch import Tensor
 
 from circuitaudit.circuits.candidates import Candidates, Group
 from circuitaudit.circuits.parts import Node
-from circuitaudit.engine.backend import Edit, Site
+from circuitaudit.engine.backend import Activations, Edit, Site
 from circuitaudit.engine.batch import Batch
+from circuitaudit.engine.coders import Coder, Dictionary
+from circuitaudit.engine.codes import ERROR, Codes
 from circuitaudit.engine.forward import Forward
 from circuitaudit.engine.gradients import gradients, tracked
 from circuitaudit.engine.taps import add_tap, edit_taps
 from circuitaudit.engine.transformer import Transformer
 
 
+class Changes:
+    """A batch's intact values, minus the mean of their replacements."""
+
+    def __init__(
+        self, intact: Activations, replacements: Sequence[Codes], coders: Mapping[str, Coder]
+    ) -> None:
+        self._intact = intact
+        self._replacements = replacements
+        self._coders = coders
+
+    def at(self, site: Site) -> Tensor:
+        replaced = _mean(codes.vectors.at(site).float() for codes in self._replacements)
+        return self._intact.at(site).float() - replaced
+
+    def times(self, gradient: Tensor, group: Group) -> Tensor:
+        """[B, T, units]: each unit's change, times the gradient at its site."""
+        if not group.dictionary:
+            return (self.at(group.site) * gradient).unflatten(-1, (group.size, -1)).sum(-1)
+        dictionary = self._coders[group.dictionary]
+        assert isinstance(dictionary, Dictionary)
+        flat = gradient.flatten(0, 1)
+        tokens = torch.arange(len(flat), device=flat.device)
+        read = self._intact.take(dictionary.input_site, tokens).float()
+        vectors = self._intact.take(group.site, tokens).float()
+        features = dictionary.encode(read)
+        error = dictionary.error(vectors, read, dictionary.written(features))
+        error -= _mean(codes.vector(ERROR, dictionary, tokens) for codes in self._replacements)
+        features -= _mean(codes.features(dictionary, None, tokens) for codes in self._replacements)
+        features *= (dictionary.scale(read) * flat) @ dictionary.decoder.T
+        by_token = torch.cat([features, (error * flat).sum(-1, keepdim=True)], dim=-1)
+        return by_token.unflatten(0, gradient.shape[:2])
+
+
+def _mean(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(tensors)).mean(0)
+
+
 class NodeScorer:
-    """For one batch. `change` gives a site's intact values minus their replacements."""
+    """For one batch."""
 
     def __init__(
         self,
         model: Transformer,
-        change: Callable[[Site], Tensor],
+        changes: Changes,
         batch: Batch,
         candidates: Candidates,
         live: Sequence[Node],
     ) -> None:
         """The `live` nodes score nothing at their own positions."""
         self._model = model
-        self._change = change
+        self._changes = changes
         self._batch = batch
         self._groups = candidates.groups
         self._live = live
@@ -55,7 +94,7 @@ class NodeScorer:
         return torch.cat([self._of(group, found[group.site]) for group in self._groups], dim=1)
 
     def _of(self, group: Group, gradient: Tensor) -> Tensor:
-        by_token = (self._change(group.site) * gradient).unflatten(-1, (group.size, -1)).sum(-1)
+        by_token = self._changes.times(gradient, group)
         for node in self._live:
             unit = group.unit_of(node)
             if unit is not None:

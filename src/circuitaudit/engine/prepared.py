@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from circuitaudit.engine.backend import Activations, Edit, Intact, Run
+from circuitaudit.engine.backend import Activations, Edit, Intact, Run, Tables
 from circuitaudit.engine.batch import Batch
 from circuitaudit.engine.cache import seen_from
 from circuitaudit.engine.codes import Codes
 from circuitaudit.engine.intervention import Intervention, Side
-from circuitaudit.engine.masks import edit_of
+from circuitaudit.engine.masks import constant_edit, edit_of
 from circuitaudit.engine.readers import Reader, Values
 from circuitaudit.engine.replacements import Source
 
@@ -85,10 +85,18 @@ class Prepared:
         runs = partial(_run_on, runner, self.rows, self._intact, self._sources)
         return kind(self.batch, runner.prompts.metric, runner.backend, runs)
 
-    def measure(self, intervention: Intervention, kind: type[Reader]) -> Values:
+    def measure(
+        self, intervention: Intervention, kind: type[Reader], constants: Tables | None = None
+    ) -> Values:
+        """`constants` are those of optimal ablation."""
         if kind not in self._readers:
             self._readers[kind] = self.reader(kind)
         reader = self._readers[kind]
+        if constants is not None:
+            shape = self.runner.backend.shape
+            return reader.read(
+                self.run(), constant_edit(intervention, self.batch, constants, shape)
+            )
         return np.mean([reader.read(self.run(), edit) for edit in self.edits(intervention)], axis=0)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from circuitaudit.engine import cache, replacements
-from circuitaudit.engine.backend import Backend, Intact
+from circuitaudit.engine.backend import Backend, Intact, Tables
 from circuitaudit.engine.batch import cut
 from circuitaudit.engine.coders import Coder
 from circuitaudit.engine.intervention import CLEAN, Intervention, Side
@@ -19,7 +19,7 @@ from circuitaudit.engine.means import Slots
 from circuitaudit.engine.prepared import Prepared
 from circuitaudit.engine.readers import Reader, Score, Values
 from circuitaudit.engine.replacements import Source
-from circuitaudit.methods import family
+from circuitaudit.methods import OPTIMAL, family
 from circuitaudit.tasks.donors import Donors
 from circuitaudit.tasks.prompts import Prompt, Prompts, Tokens
 
@@ -43,6 +43,7 @@ class Runner:
     progress: Callable[[float], None] = lambda share: None
     intact_bytes: int = INTACT_BYTES
     coders: dict[str, Coder] = field(default_factory=dict)  # dictionaries and directions, by name
+    constants: Callable[[Intervention], Tables] | None = None  # those of optimal ablation
 
     def __post_init__(self) -> None:
         self._intact: dict[range, Intact] = {}  # of one span at most
@@ -58,10 +59,16 @@ class Runner:
     ) -> list[Values]:
         """One array for each intervention."""
         sources = memoise(self._sources)
+        constants: dict[int, Tables] = {}
         alike = defaultdict[tuple[Side, frozenset[int] | None], list[int]](list)
         for number, intervention in enumerate(interventions):
             alike[intervention.on, intervention.rows].append(number)
-            sources(intervention.values, intervention.on)  # now, while all cores can work on it
+            # Values are made now, while all cores can work on them.
+            if intervention.values == OPTIMAL:
+                assert self.constants is not None
+                constants[number] = self.constants(intervention)
+            else:
+                sources(intervention.values, intervention.on)
         total = sum(len(self.rows if run.rows is None else run.rows) for run in interventions)
         results: list[dict[int, Values]] = [{} for _ in interventions]  # by a batch's first row
         done = 0
@@ -69,7 +76,8 @@ class Runner:
         @torch.no_grad()
         def measure_one(prepared: Prepared, number: int) -> None:
             nonlocal done
-            results[number][prepared.rows[0]] = prepared.measure(interventions[number], reader)
+            values = prepared.measure(interventions[number], reader, constants.get(number))
+            results[number][prepared.rows[0]] = values
             done += len(prepared.rows)
             self.progress(done / total)
 

@@ -1,7 +1,6 @@
 """One claim while its jobs are planned: what a stage's `for_claim` may ask for."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 
 from circuitaudit.circuits.graph import all_nodes
@@ -14,6 +13,7 @@ from circuitaudit.pipeline.description import describe
 from circuitaudit.pipeline.graph import Graph
 from circuitaudit.pipeline.inputs import PromptSet
 from circuitaudit.pipeline.registry import all_stages
+from circuitaudit.pipeline.search_plan import SearchPlan
 from circuitaudit.stages.ablate import Ablate
 from circuitaudit.stages.ce_estimates import CeEstimates
 from circuitaudit.stages.circuit import GivenCircuit
@@ -22,13 +22,12 @@ from circuitaudit.stages.dictionary_fit import DictionaryFit
 from circuitaudit.stages.match import Match
 from circuitaudit.stages.measuring import ModelStage
 from circuitaudit.stages.nodes import Nodes
-from circuitaudit.stages.propose import Propose
 from circuitaudit.stages.restore import Restore
 from circuitaudit.stages.samples import SampleFiles
 from circuitaudit.stages.scorecard import Description, Scorecard
 from circuitaudit.stages.stage import Job, Stage
 from circuitaudit.stages.verify import Verify
-from circuitaudit.study.circuit import Proposal
+from circuitaudit.study.proposal import Proposal
 from circuitaudit.study.study import Study
 
 Datasets = Callable[[Subject, PromptSet], Dataset]
@@ -90,13 +89,14 @@ class ClaimPlan:
     def size(self) -> int:
         """About how many parts the circuit has, for a job's cost."""
         given = self.subject.circuit
-        return len(given.parts) if isinstance(given, Circuit) else TYPICAL_SIZE
+        if isinstance(given, Proposal):
+            return given.top or TYPICAL_SIZE
+        return len(self.subject.example.parts)
 
     @property
     def is_of_modules(self) -> bool:
         """Whether the circuit has, or will have, only heads, MLPs or edges."""
-        given = self.subject.circuit
-        return given.is_of_modules if isinstance(given, Circuit) else True
+        return self.subject.example.is_of_modules
 
     def description(self) -> Description:
         return describe(self.resolved, self.study.engine)
@@ -156,7 +156,7 @@ class ClaimPlan:
     def circuit_of(self, subject: Subject, detailed: bool = False) -> str:
         """Roles and scores are left out unless asked for, so that editing them reruns little."""
         if isinstance(subject.circuit, Proposal):
-            return self._proposed(subject, subject.circuit)
+            return self.search(subject).proposed(detailed)
         assert subject.circuit is not None
         content = subject.circuit.to_json()
         if not detailed:
@@ -164,18 +164,8 @@ class ClaimPlan:
         stage = GivenCircuit(content_digest=digest(content), content=content)
         return self.graph.add(stage, self.resolved.name).outputs["circuit"]
 
-    def _proposed(self, subject: Subject, proposal: Proposal) -> str:
-        assert subject.task.discovery is not None
-        discovery = self.dataset(subject.task.discovery, subject)
-        nodes = [n for n in all_nodes(subject.model.shape) if proposal.mlps or not n.is_mlp]
-        candidates = self.circuit_of(replace(subject, circuit=Circuit.of(nodes)))
-        stage = Propose(
-            baseline=discovery.baseline,
-            nodes=discovery.measure(Nodes, candidates, self.primary, count=len(nodes)),
-            top=proposal.top,
-            threshold=proposal.threshold,
-        )
-        return self.graph.add(stage, discovery.label).outputs["circuit"]
+    def search(self, subject: Subject) -> SearchPlan:
+        return SearchPlan(self, subject)
 
     def replica_circuit(self, replica: ResolvedReplica) -> tuple[str, str | None]:
         """Where a replica's circuit comes from, and its file if it has one."""

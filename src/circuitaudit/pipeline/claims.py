@@ -7,14 +7,17 @@ from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.errors import AuditError, Problems, suggest
 from circuitaudit.methods import default_methods
+from circuitaudit.pipeline import search_checks
 from circuitaudit.pipeline.given_circuits import GivenCircuits
 from circuitaudit.pipeline.inputs import Inputs, PromptSet, ResolvedTask
 from circuitaudit.pipeline.models import Model, Models
 from circuitaudit.pipeline.part_checks import check_claim_of_parts
+from circuitaudit.pipeline.search_checks import example_of, needs_discovery
 from circuitaudit.pipeline.task_checks import check_contrast, check_methods
 from circuitaudit.stages.units import Units
-from circuitaudit.study.circuit import CircuitSpec, Proposal
+from circuitaudit.study.circuit import CircuitSpec
 from circuitaudit.study.claim import Claim, Control, Replica
+from circuitaudit.study.proposal import Proposal
 from circuitaudit.tasks.builtin import BUILTIN_TASKS
 
 
@@ -26,6 +29,7 @@ class Subject:
     backend: str
     task: ResolvedTask
     circuit: Circuit | Proposal | None  # None: the claim's, kept or matched
+    example: Circuit  # the circuit, or else one of its kind with every position that it may have
     units: Units = field(default_factory=Units)  # the neurons, dictionaries and directions in play
 
 
@@ -53,8 +57,7 @@ class ResolvedClaim:
         return list(self.spec.methods or [])
 
     def lacks_positions(self, task: ResolvedTask) -> bool:
-        circuit = self.subject.circuit
-        return isinstance(circuit, Circuit) and not circuit.positions <= task.main.prompts.positions
+        return not self.subject.example.positions <= task.main.prompts.positions
 
 
 class ClaimResolver:
@@ -76,9 +79,9 @@ class ClaimResolver:
         with problems.at("model"):
             model = self._models.resolve(spec.model)
         problems.raise_any()
-        task = circuit = backend = None
+        task = circuit = example = backend = None
         with problems.at("task"):
-            task = self._inputs.task(spec.task, model, _needs_discovery(spec))
+            task = self._inputs.task(spec.task, model, needs_discovery(spec))
             # A split made unasked would be gone from the last run, which would score these rows.
             if self._inputs.on_discovery and not task.discovery:
                 raise AuditError(
@@ -87,30 +90,31 @@ class ClaimResolver:
                 )
         with problems.at("circuit"):
             spec = spec.model_copy(update={"circuit": self._circuits.explicit(spec.circuit)})
-            circuit = self._circuit(spec.circuit, model, task, spec.intact_below)
+            example = self._example(spec.circuit, model, task, spec.intact_below)
+            circuit = spec.circuit.propose or example
         with problems.at("model"):
-            backend = model.backend(self._backend, _is_edges(circuit))
+            backend = model.backend(self._backend, bool(example and example.is_edges))
         controls: list[tuple[Control, ResolvedTask]] = []
         contrasts, corpora = [], []
         for index, control in enumerate(spec.controls):
             with problems.at(f"controls[{index}]"):
-                other = self._inputs.task(control.task, model)
+                other = self._inputs.task(control.task, model, search_checks.is_fitted(spec))
                 if any(other.name == earlier.name for _, earlier in controls):
                     raise AuditError(f"{other.name} is listed twice. Keep one.")
                 controls.append((_with_reason(control, task, other), other))
         for index, contrast in enumerate(spec.contrasts):
             with problems.at(f"contrasts[{index}]"):
-                contrasts.append(self._inputs.task(contrast, model))
+                contrasts.append(self._inputs.task(contrast, model, search_checks.is_fitted(spec)))
         with problems.at("corpus"):
             corpora = [self._inputs.corpus(file, model) for file in spec.corpus]
             if len({corpus.label for corpus in corpora}) < len(corpora):
                 raise AuditError("two files have the same name. Rename one.")
         if "size_curve" in spec.evidence and isinstance(circuit, Circuit) and not circuit.scores:
             problems.add("evidence", "size_curve needs a circuit with scores. Remove it.")
-        if not (task and circuit and backend):
+        if not (task and circuit and example and backend):
             raise AuditError(*problems.found)
 
-        subject = Subject(model, backend, task, circuit, self._units(spec.circuit, model))
+        subject = Subject(model, backend, task, circuit, example, self._units(spec.circuit, model))
         replicas = self._replicas(spec, subject, problems)
         spec = _filled_in(spec, subject, [control for control, _ in controls], replicas)
         methods = spec.methods or []
@@ -120,18 +124,19 @@ class ClaimResolver:
         for index, other in enumerate(contrasts):
             self._check_task(f"contrasts[{index}]", other, methods[:1], problems)
         check_claim_of_parts(spec, circuit, model.shape, problems)
+        search_checks.check_claim(spec, subject, [*(t for _, t in controls), *contrasts], problems)
         problems.raise_any()
         claim = ResolvedClaim(name, spec, subject, controls, contrasts, corpora, replicas)
         named = [(replica.spec.circuit, replica.subject.model) for replica in replicas]
         for circuit_spec, its_model in [(spec.circuit, model), *named]:
-            if circuit_spec and not circuit_spec.propose:
-                given = self._circuits.given(circuit_spec, its_model)
+            if circuit_spec:
+                given = self._circuits.given(example_of(circuit_spec), its_model)
                 claim.circuit_notes += given.notes
                 claim.neuronpedia |= given.neuronpedia
         return claim
 
     def _units(self, spec: CircuitSpec, model: Model) -> Units:
-        return Units() if spec.propose else self._circuits.given(spec, model).units
+        return self._circuits.given(example_of(spec), model).units
 
     def _check_task(
         self, key: str, task: ResolvedTask, methods: Sequence[str], problems: Problems
@@ -141,17 +146,16 @@ class ClaimResolver:
                 check_contrast(task)
             check_methods(task, methods)
 
-    def _circuit(
+    def _example(
         self, spec: CircuitSpec, model: Model, task: ResolvedTask | None, intact_below: int
-    ) -> Circuit | Proposal:
+    ) -> Circuit:
         if spec.propose:
-            if task and not task.discovery:
-                raise AuditError(
-                    f"a proposal needs discovery rows, and {task.name} has none. Give some rows "
-                    "the `split` discovery, or remove that column."
-                )
-            return spec.propose
-        circuit = replace(self._circuits.given(spec, model).circuit, intact_below=intact_below)
+            search_checks.check_dictionaries(spec.propose, self._circuits.shelf.declared)
+        given = self._circuits.given(example_of(spec), model)
+        circuit = replace(given.circuit, intact_below=intact_below)
+        if spec.propose and spec.propose.positions and task:
+            positions = sorted(task.main.prompts.positions)
+            return circuit.with_parts(node.at(positions) for node in circuit.nodes)
         known = sorted(task.main.prompts.positions) if task else circuit.positions
         if unknown := sorted(circuit.positions.difference(known)):
             raise AuditError(
@@ -194,33 +198,24 @@ class ClaimResolver:
                 f"{model.label} ({theirs.model_type}, {theirs}) is not a {axis} of "
                 f"{own.model.label} ({ours.model_type}, {ours}). Audit it as a claim of its own."
             )
-        task = self._inputs.task(spec.task, model, _needs_discovery(spec))
-        circuit = self._circuit(given, model, task, spec.intact_below) if given else None
+        task = self._inputs.task(spec.task, model, needs_discovery(spec))
         if axis == "seed" and not given and task.discovery:
-            circuit = spec.replicas.propose
-            if (
-                not circuit
-                and own.task.discovery
-                and task.discovery.content != own.task.discovery.content
-            ):
+            if spec.replicas.propose:
+                given = CircuitSpec(propose=spec.replicas.propose)
+            elif own.task.discovery and task.discovery.content != own.task.discovery.content:
                 raise AuditError(
                     f"{model.label} tokenises the prompts differently, so heads cannot be matched "
                     "by attention. Give its circuit."
                 )
-        backend = model.backend(self._backend, _is_edges(circuit or own.circuit))
+        example = self._example(given, model, task, spec.intact_below) if given else own.example
+        circuit = (given.propose or example) if given else None
+        backend = model.backend(self._backend, example.is_edges)
         units = self._units(given, model) if given else own.units
-        return Subject(model, backend, task, circuit, units)
-
-
-def _needs_discovery(spec: Claim) -> bool:
-    """Whether a task with no split must be given one."""
-    replicas = [*spec.replicas.seeds, *spec.replicas.checkpoints]
-    circuits = [spec.circuit, *(replica.circuit for replica in replicas)]
-    return any(circuit and circuit.propose for circuit in circuits)
-
-
-def _is_edges(circuit: Circuit | Proposal | None) -> bool:
-    return isinstance(circuit, Circuit) and circuit.is_edges
+        subject = Subject(model, backend, task, circuit, example, units)
+        search_checks.check_proposal(subject, spec)
+        if search_checks.is_fitted(spec):
+            search_checks.check_optimal(subject, [])
+        return subject
 
 
 def _with_reason(control: Control, task: ResolvedTask | None, other: ResolvedTask) -> Control:
@@ -241,7 +236,7 @@ def _filled_in(
         for axis in ("seed", "checkpoint")
     }
     has_counterfactuals = subject.task.main.prompts.has_counterfactuals
-    defaults = default_methods(_is_edges(subject.circuit), has_counterfactuals)
+    defaults = default_methods(subject.example.is_edges, has_counterfactuals)
     return spec.model_copy(
         update={
             "model": subject.model.spec,

@@ -6,15 +6,16 @@ from functools import cached_property
 from math import ceil
 from typing import Any
 
-from circuitaudit.methods import DONORS, family
+from circuitaudit.methods import DONORS, OPTIMAL, family
 from circuitaudit.pipeline import resources
 from circuitaudit.pipeline.graph import Graph
 from circuitaudit.pipeline.inputs import PromptSet, ResolvedTask
 from circuitaudit.pipeline.models import Model
 from circuitaudit.stages.activations import Activations
 from circuitaudit.stages.fetch import Fetch
+from circuitaudit.stages.fit import FITTED_RUNS, TYPICAL_PASSES, Fit, FittedRun
 from circuitaudit.stages.means import Means
-from circuitaudit.stages.measuring import Measurement, ModelSetup, ModelStage
+from circuitaudit.stages.measuring import Fitting, Measurement, ModelSetup, ModelStage
 from circuitaudit.stages.prompts import TokenisedPrompts
 from circuitaudit.stages.random_baseline import RandomBaseline
 from circuitaudit.stages.samples import SampleFiles
@@ -118,6 +119,8 @@ class Dataset:
         passes = stage.passes()
         if isinstance(stage, Measurement) and stage.method == "resample_shuffled":
             passes = (passes + 1) * DONORS
+        if isinstance(stage, Measurement) and stage.fitting:
+            passes += max(0, passes - len(stage.fitting.stored)) * TYPICAL_PASSES
         engine = self.study.engine
         needs = resources.model_job(
             self.model.shape,
@@ -190,9 +193,19 @@ class Dataset:
         self, kind: type[Measurement], circuit: str, method: str, note: str = "", **settings: Any
     ) -> list[str]:
         """One job for each shard. `settings` are the stage's own fields."""
+        stages = self.on_each_shard(kind, circuit, method, **settings)
         outputs: list[str] = []
-        for shard, cache in zip(self.shards, self._cache, strict=True):
-            stage = kind(
+        for shard, stage in zip(self.shards, stages, strict=True):
+            outputs += self.add(stage, self._label(shard, method, note), shard).outputs.values()
+        return outputs
+
+    def on_each_shard(
+        self, kind: type[Measurement], circuit: str, method: str, **settings: Any
+    ) -> list[Measurement]:
+        runs = FITTED_RUNS.get(kind.rule, ())
+        fitting = self.fitting(method, circuit, runs, settings.get("complement", ""))
+        return [
+            kind(
                 model=self.setup(),
                 prompts=self.prompts,
                 rows=shard.rows,
@@ -200,12 +213,47 @@ class Dataset:
                 circuit=circuit,
                 method=method,
                 means=self.means(method),
+                fitting=fitting,
                 donor_seed=self._donor_seed(method),
                 units=self.units,
                 **settings,
             )
-            outputs += self.add(stage, self._label(shard, method, note), shard).outputs.values()
-        return outputs
+            for shard, cache in zip(self.shards, self._cache, strict=True)
+        ]
+
+    def fitting(
+        self, method: str, circuit: str, runs: Sequence[FittedRun], complement: str
+    ) -> Fitting | None:
+        """None for a method that fits nothing. A job fits for itself what is not among `runs`."""
+        if method != OPTIMAL:
+            return None
+        discovery = self._discovery
+        return Fitting(
+            model=discovery.setup(),
+            prompts=discovery.prompts,
+            start=discovery.means("mean_global"),
+            seed=self.study.seed,
+            stored=[self.fit(circuit, run, complement).outputs["constants"] for run in runs],
+        )
+
+    def fit(self, circuit: str, run: FittedRun, complement: str) -> Job:
+        discovery = self._discovery
+        stage = Fit(
+            model=discovery.setup(),
+            prompts=discovery.prompts,
+            start=discovery.means("mean_global"),
+            circuit=circuit,
+            ablated=run,
+            complement="" if run == "knockout" else complement,
+            seed=self.study.seed,
+        )
+        return discovery.add(stage, f"{discovery.label}, {run}")
+
+    @cached_property
+    def _discovery(self) -> "Dataset":
+        """The rows that constants are fitted on, with the backend that gives gradients."""
+        rows = self.prompt_set.discovery or self.prompt_set
+        return Dataset(self.graph, self.study, self.model, "incremental", rows, self.units)
 
     def spread(self, circuit: str, method: str) -> str | None:
         """What random parts are matched on. None for heads, MLPs and edges, which need nothing."""
@@ -231,7 +279,10 @@ class Dataset:
         rows = len(self.prompt_set.prompts.rows)
         scored = min(claim.random_prompts or rows, rows)
         outputs = []
-        for start, stop in draw_ranges(claim.random_circuits, self.study.engine.shard_draws):
+        draws = claim.random_circuits
+        if method == OPTIMAL:
+            draws = min(draws, claim.optimal_random_circuits)
+        for start, stop in draw_ranges(draws, self.study.engine.shard_draws):
             outputs += self.measure(
                 RandomBaseline,
                 circuit,

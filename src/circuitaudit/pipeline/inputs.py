@@ -22,6 +22,7 @@ class PromptSet:
     content: str  # the digest of all that its stored table holds
     label: str
     source: PromptSource  # how the `prompts` rule makes it again
+    discovery: "PromptSet | None" = None  # of the same task, if these are test rows
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ class Inputs:
                 encoded = replace(encoded, assumed=(*encoded.assumed, note))
             return ResolvedTask(name, spec, encoded, test, None)
         if self.on_discovery:
-            test = {next(iter(test)): discovery}
+            return ResolvedTask(name, spec, encoded, {next(iter(test)): discovery}, discovery)
+        test = {which: replace(rows, discovery=discovery) for which, rows in test.items()}
         return ResolvedTask(name, spec, encoded, test, discovery)
 
     def corpus(self, file: str, model: Model) -> PromptSet:

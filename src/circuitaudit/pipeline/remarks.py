@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from circuitaudit.circuits.catalogue import PUBLISHED_MODEL
+from circuitaudit.methods import OPTIMAL
 from circuitaudit.pipeline.claims import ResolvedClaim
 from circuitaudit.study.model import Engine
 from circuitaudit.wording import counted
@@ -49,7 +50,8 @@ def cautions(claim: ResolvedClaim) -> Iterator[str]:
                 f"{SMALLEST_GROUP} rows."
             )
     if claim.spec.circuit.propose:
-        yield "The circuit was proposed, by each node's effect on the discovery rows."
+        by = claim.spec.circuit.propose.scored_by
+        yield f"The circuit was proposed, by each part's {by} score on the discovery rows."
     if (
         claim.spec.circuit.builtin
         and (shape.model_type, shape.layers, shape.heads) != PUBLISHED_SHAPE
@@ -67,4 +69,10 @@ def notes(claim: ResolvedClaim, engine: Engine) -> list[str]:
     ]
     tasks = [claim.subject.task, *(task for _, task in claim.controls), *claim.contrasts]
     found += [f"{task.name}: {assumed}" for task in tasks for assumed in task.encoded.assumed]
+    draws = claim.spec.optimal_random_circuits
+    if OPTIMAL in claim.methods and draws < claim.spec.random_circuits:
+        found.append(
+            f"Optimal ablation fits each random circuit anew, so it draws {draws} of them and not "
+            f"{claim.spec.random_circuits} (`optimal_random_circuits`)."
+        )
     return list(dict.fromkeys(found + claim.circuit_notes))

@@ -7,6 +7,7 @@ import pandas as pd
 
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.report.cells import Grid, estimate_in, outcome_in, shown, text
+from circuitaudit.report.discovery import discovery_findings
 from circuitaudit.report.findings import dissociation_findings, findings
 from circuitaudit.report.overview import criteria
 from circuitaudit.report.results import ClaimResults
@@ -48,6 +49,7 @@ def card(results: ClaimResults) -> Card:
         findings=[
             *findings(results.estimates, results.primary),
             *unit_findings(results),
+            *discovery_findings(results),
             *dissociation_findings(results["dissociation"]),
         ],
         provenance=list(_provenance(results)),

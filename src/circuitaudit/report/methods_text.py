@@ -12,6 +12,7 @@ from circuitaudit.report.references import Reference
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.untested import EVIDENCE_NAMES
 from circuitaudit.storage.tables import Tables
+from circuitaudit.study.proposal import Proposal
 from circuitaudit.wording import counted, listed, threshold
 
 REPLACEMENTS = {
@@ -21,6 +22,10 @@ REPLACEMENTS = {
     "mean_global": "its mean over the counterfactuals' tokens, the first position apart",
     "resample": "its value on the prompt's own counterfactual",
     "resample_shuffled": f"its value on other prompts' counterfactuals ({DONORS} donors)",
+    "optimal": (
+        "a constant, fitted on the discovery prompts to minimise KL divergence from the intact "
+        "model, at all positions but the first"
+    ),
 }
 METRICS = {
     "logit_diff": "logit difference",
@@ -29,6 +34,16 @@ METRICS = {
     "answer_prob": "answer probability",
     "accuracy": "accuracy",
     "kl": "KL divergence from the intact model's prediction",
+}
+SEARCH_NAMES = {
+    "repair": "a circuit repaired on the discovery prompts",
+    "rivals": "a rival circuit of other parts",
+    "stability": "the stability of the selection",
+}
+SCORES = {
+    "ablation": "ablating each part",
+    "eap": "attribution patching",
+    "eap_ig": "attribution patching with integrated gradients",
 }
 COMPLEMENTS = {
     "heads": "every other head",
@@ -40,6 +55,9 @@ COMPLEMENTS = {
 # By the name of a method or of a kind of evidence.
 SOURCES = {
     "mean": references.WANG,
+    "optimal": references.LI,
+    "eap": references.SYED,
+    "eap_ig": references.HANNA,
     "completeness": references.WANG,
     "minimality": references.WANG,
     "hypothesis_tests": references.SHI,
@@ -111,13 +129,18 @@ def _subject(results: ClaimResults) -> Sentence:
     directions = results.study.get("directions", {})
     named = {part.partition("@")[0] for part in results.parts}.intersection(directions)
     is_everywhere = any(directions[name]["site"] == "everywhere" for name in named)
-    proposed = ", proposed on separate discovery prompts," if claim["proposed"] else ""
+    by = (
+        Proposal.model_validate(results.spec["circuit"]["propose"]).scored_by
+        if claim["proposed"]
+        else ""
+    )
+    proposed = f", proposed by {SCORES[by]} on the discovery prompts," if by else ""
     return Sentence(
         f"The claim {results.name} is a circuit of {described(results.parts)}{proposed} in "
         f"{claim['model']}{revision}, scored by {METRICS[claim['metric']]} on "
         f"{counted(claim['prompts'], 'prompt')} of {claim['task']}"
         + (", with a direction ablated throughout the residual stream" if is_everywhere else ""),
-        (references.ARDITI,) if is_everywhere else (),
+        (references.ARDITI,) if is_everywhere else _sources([by]),
     )
 
 
@@ -236,7 +259,7 @@ def _intervals(tables: Tables) -> Sentence:
 def _evidence(results: ClaimResults) -> Sentence:
     asked = results.spec["evidence"]
     curve = f"faithfulness against size ({results.part}s ranked by {results.claim['rank']} score)"
-    names = EVIDENCE_NAMES | {"size_curve": curve}
+    names = EVIDENCE_NAMES | SEARCH_NAMES | {"size_curve": curve}
     measured = listed(["cross-entropy delta", *(names.get(name, name) for name in asked)])
     return Sentence(f"we also measured {measured}, which the verdicts do not use", _sources(asked))
 

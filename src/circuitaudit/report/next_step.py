@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import ceil, isfinite
 
 from circuitaudit.methods import compared
+from circuitaudit.report.cells import shown
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.step import Step
 from circuitaudit.report.untested import (
@@ -87,7 +88,14 @@ def _not_necessary(results: ClaimResults) -> Step:
 
 
 def _not_sufficient(results: ClaimResults) -> Step:
-    return Step("The circuit lacks parts that the task needs. Look for them on other prompts.")
+    for found in results["found_circuits"].to_dict("records"):
+        if found["kind"] == "repaired":
+            advice = f"The repaired circuit has R {shown(results.get('sufficiency', 'circuit:repaired'))}. Audit it."
+            return in_claim(results, advice, circuit=f"results/{found['file']}")
+    if "direction" in results.kinds or results.claim["metric"] == "accuracy":
+        return Step("The circuit lacks parts that the task needs. Look for them on other prompts.")
+    advice = "The circuit lacks parts that the task needs; repair looks for them."
+    return in_claim(results, advice, evidence=[*results.spec["evidence"], "repair"])
 
 
 def _not_specific(results: ClaimResults) -> Step:

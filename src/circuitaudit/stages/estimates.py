@@ -25,6 +25,7 @@ from circuitaudit.stages.specificity import Specificity
 from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
 from circuitaudit.storage.parquet import read_cached
 from circuitaudit.storage.schema import frame
+from circuitaudit.study.claim import SEARCHING_EVIDENCE
 
 if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
@@ -62,7 +63,7 @@ class ClaimEstimates(Stage):
     @classmethod
     def for_claim(cls, claim: "ClaimPlan") -> Self:
         spec = claim.spec
-        needs_details = bool(set(spec.evidence) - {"per_prompt"})
+        needs_details = bool(set(_tests(claim)) - {"per_prompt"})
         detailed = claim.circuit_of(claim.subject, detailed=needs_details)
         runs = {
             method: [path for shards in claim.runs(method).values() for path in shards]
@@ -152,7 +153,7 @@ def _tests(claim: "ClaimPlan") -> list[str]:
     """All the further evidence runs the circuit alone."""
     given = claim.subject.circuit
     runs_alone = not isinstance(given, Circuit) or given.runs_alone
-    return sorted(claim.spec.evidence) if runs_alone else []
+    return sorted(set(claim.spec.evidence).difference(SEARCHING_EVIDENCE)) if runs_alone else []
 
 
 def _without_backups(runs: Scores) -> Scores:

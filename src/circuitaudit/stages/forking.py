@@ -20,7 +20,7 @@ def with_forking_cautions(frames: Mapping[str, pd.DataFrame], results: Path) -> 
     models = dict(zip(frames["claims"]["claim"], frames["claims"]["model_digest"], strict=True))
     scored = [
         (rows[claim], digest(models[claim], circuit))
-        for table in (frames["claims"],)
+        for table in (frames["claims"], frames["found_circuits"])
         for claim, circuit in zip(table["claim"], table["circuit"], strict=True)
     ]
     counts = count_scored(results, scored)

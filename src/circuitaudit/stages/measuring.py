@@ -1,7 +1,7 @@
 """What the stages that run a model share."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,6 +22,7 @@ from circuitaudit.tasks.prompts import Prompts
 from circuitaudit.tasks.stored import from_table
 
 if TYPE_CHECKING:
+    from circuitaudit.engine.backend import Tables
     from circuitaudit.engine.runner import Runner
 
 Values = NDArray[np.float64]
@@ -54,6 +55,21 @@ class ModelSetup(Record):
         return Path(self.folder)
 
 
+class Fitting(Record):
+    """Where the constants of optimal ablation come from."""
+
+    model: ModelSetup
+    prompts: File  # the discovery rows
+    start: File  # their `mean_global`
+    seed: int
+    stored: list[File] = []  # constants that are fitted already
+
+    def constants(self, device: str) -> "Callable[[Intervention], Tables]":
+        from circuitaudit.stages.constants import constants_of
+
+        return partial(constants_of, self, device=device)
+
+
 class ModelStage(Stage):
     """A stage that runs a model on some prompts."""
 
@@ -82,6 +98,7 @@ class Measurement(ModelStage):
     circuit: File
     method: str
     means: File | None
+    fitting: Fitting | None = None
     donor_seed: int = 0
     units: Units = Units()
 
@@ -105,6 +122,7 @@ class Measurement(ModelStage):
         runner.means = {self.method: store.verified(self.means)} if self.means else {}
         runner.seed = self.donor_seed
         runner.coders = self.units.coders(runner.backend.device)
+        runner.constants = self.fitting.constants(runner.backend.device) if self.fitting else None
         runner.progress = job.progress
         return runner
 

@@ -1,35 +1,58 @@
-"""Proposes a circuit: the nodes that are most necessary, one at a time, on the discovery rows."""
+"""Proposes a circuit: the parts that score highest on the discovery rows."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from circuitaudit.analysis.scores import read_scores
-from circuitaudit.circuits.parts import Circuit, Node
-from circuitaudit.stages.circuit import write_circuit
+from circuitaudit.circuits.parts import Circuit
+from circuitaudit.circuits.ranking import Ranking
+from circuitaudit.errors import AuditError
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.part_scores import ScoreFiles
 from circuitaudit.stages.stage import File, Job, Stage
 
 
-class Propose(Stage):
-    outputs = {"circuit": "measurements/circuits/proposed/{key}.json"}
+def proposal_paths(rule: str) -> dict[str, str]:
+    """`detailed` has every part's score too, which most jobs need not read."""
+    return {
+        "circuit": f"measurements/circuits/{rule}/{{key}}.json",
+        "detailed": f"measurements/circuits/{rule}/{{key}}.scored.json",
+    }
 
-    baseline: list[File]
-    nodes: list[File]
+
+class Propose(Stage):
+    outputs = proposal_paths("propose")
+
+    scores: ScoreFiles
+    nothing: File  # a circuit with no parts, of the right kind
     top: int | None
     threshold: float | None
 
     def run(self, job: Job) -> None:
-        effects = self._effects()
-        ranked = sorted(effects, key=lambda name: (-effects[name], name))
-        if self.threshold is not None:
-            ranked = [name for name in ranked if effects[name] > self.threshold]
-        write_circuit(job, Circuit.of(map(Node.named, ranked[: self.top]), scores=effects))
+        scored = ScoredParts(self.scores)
+        if self.threshold is None:
+            assert self.top is not None
+            parts = scored.ranking.top(self.top)
+        else:
+            parts = scored.ranking.above(self.threshold)
+        scored.write(job, stored_circuit(self.nothing).with_parts(parts))
 
-    def _effects(self) -> dict[str, float]:
-        baseline = np.mean(read_scores(self.baseline)["intact"])
-        with np.errstate(all="ignore"):
-            # Over the baseline's size, so that a drop ranks high even where the task is failed.
-            effects = {
-                run.removeprefix("node:"): float((baseline - np.mean(scores)) / abs(baseline))
-                for run, scores in read_scores(self.nodes).items()
-                if run.startswith("node:")
-            }
-        return {name: effect for name, effect in effects.items() if np.isfinite(effect)}
+
+class ScoredParts:
+    def __init__(self, files: ScoreFiles) -> None:
+        self.names = files.candidates.names()
+        self.scores = files.means()
+        self.ranking = Ranking(self.names, self.scores, files.signed)
+        if not len(self.ranking) and not files.are_necessities:
+            raise AuditError(
+                "no part has a finite score on the discovery rows. Check that the model gets some "
+                "of them right if `keep` is set, and try `engine: {dtype: float32}`."
+            )
+
+    def by_name(self) -> dict[str, float]:
+        pairs = zip(self.names, self.scores.tolist(), strict=True)
+        return {name: score for name, score in pairs if np.isfinite(score)}
+
+    def write(self, job: Job, circuit: Circuit) -> None:
+        job.write_json("circuit", circuit.to_json())
+        job.write_json("detailed", replace(circuit, scores=self.by_name()).to_json())

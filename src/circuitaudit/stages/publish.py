@@ -14,7 +14,7 @@ from circuitaudit.criteria.rules import RULES_VERSION
 from circuitaudit.digest import digest
 from circuitaudit.stages.forking import with_forking_cautions
 from circuitaudit.stages.stage import File, Job, NotInKey, Stage
-from circuitaudit.storage import history
+from circuitaudit.storage import history, store
 from circuitaudit.storage.parquet import FORMAT_VERSION, read_cached, save_table
 from circuitaudit.storage.schema import TABLES, columns, frame
 from circuitaudit.storage.tables import SUMMARY, Tables
@@ -58,6 +58,7 @@ class Publish(Stage):
                 partials["markdown"].write_text(markdown, encoding="utf-8")
                 manifest = {"format_version": FORMAT_VERSION} | provenance
                 partials["manifest"].write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+                _write_found_circuits(frames["found_circuits"], results)
                 kept = {name: partials[name] for name in (*SUMMARY, "prompt_scores")}
                 history.keep_run(results, digest(self.keyed()), kept)
 
@@ -67,6 +68,13 @@ class Publish(Stage):
         if "claims" in frames:
             frames["dissociation"] = _dissociation(frames)
         return frames
+
+
+def _write_found_circuits(found: pd.DataFrame, results: Path) -> None:
+    """They are no output of the rule, since the next run would delete a file that it reads."""
+    for file, content in zip(found["file"], found["content"], strict=True):
+        with store.atomic(results / file) as partial:
+            partial.write_text(content, encoding="utf-8")
 
 
 def _joined(table: str, claims: Mapping[str, Mapping[str, list[str]]]) -> pd.DataFrame:

@@ -12,11 +12,13 @@ from circuitaudit.circuits.live import covered_share, describe_complement, live_
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.random import can_draw, draws_overlap
 from circuitaudit.criteria.cautions import cautions
+from circuitaudit.criteria.discovery import discovery_cautions
 from circuitaudit.criteria.dissociation import circuit_by_task
 from circuitaudit.criteria.judge import Judgement, judge_claim
 from circuitaudit.criteria.setup import Setup
 from circuitaudit.models.shape import Shape
 from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.discovered import Discovered
 from circuitaudit.stages.estimates import ClaimEstimates
 from circuitaudit.stages.replication import Replication
 from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
@@ -94,7 +96,11 @@ class Scorecard(Stage):
         estimates = claim.job(ClaimEstimates)
         replication = claim.job(Replication)
         return cls(
-            estimates=[estimates.outputs["estimates"], replication.outputs["estimates"]],
+            estimates=[
+                estimates.outputs["estimates"],
+                replication.outputs["estimates"],
+                claim.job(Discovered).outputs["estimates"],
+            ],
             contexts=replication.outputs["contexts"],
             circuit=claim.circuit,
             prompts=claim.main.prompts,
@@ -128,6 +134,7 @@ class Scorecard(Stage):
         found = [
             *self._circuit_cautions(circuit),
             *cautions(estimates, judgement, setup),
+            *discovery_cautions(estimates, setup),
             *described.cautions,
         ]
         claim = dict(described.claim) | {
@@ -154,7 +161,7 @@ class Scorecard(Stage):
 
     def _circuit_cautions(self, circuit: Circuit) -> Iterator[str]:
         if not circuit.parts:
-            yield "The circuit is empty: no node reached the proposal's threshold."
+            yield "The circuit is empty: no part reached the proposal's threshold."
         if not can_draw(circuit, self.shape):
             others = "edges" if circuit.is_edges else "dimensions"
             yield f"The model has too few {others} outside the circuit to draw a random one from."

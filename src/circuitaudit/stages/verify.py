@@ -22,7 +22,8 @@ from circuitaudit.stages.agreement import FROZEN, TOLERANCES, Repeated, compare,
 from circuitaudit.stages.circuit import stored_circuit
 from circuitaudit.stages.cross_entropy import TokenLosses, token_losses
 from circuitaudit.stages.draws import Draws
-from circuitaudit.stages.measuring import ModelStage, Values, scores_of, stored_prompts
+from circuitaudit.stages.fit import FittedRun
+from circuitaudit.stages.measuring import Fitting, ModelStage, Values, scores_of, stored_prompts
 from circuitaudit.stages.nodes import backups, single_knockouts
 from circuitaudit.stages.stage import File, Job
 from circuitaudit.stages.units import Units
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from circuitaudit.pipeline.claim_plan import ClaimPlan
 
 SAMPLE_ROWS = 4
+VERIFIED_FITS: tuple[FittedRun, ...] = ("knockout", "isolation")
 LOSSES = ("ce_full", "ce_ablated")
 
 
@@ -44,6 +46,7 @@ class Verify(ModelStage):
     circuit: File
     units: Units
     means: File | None
+    fitting: Fitting | None
     spread: File | None
     scores: list[File]  # the first shard's tables; none if cross-entropy runs alone
     tokens: File
@@ -66,6 +69,7 @@ class Verify(ModelStage):
             circuit=claim.circuit,
             units=main.units,
             means=main.means(claim.primary),
+            fitting=main.fitting(claim.primary, claim.circuit, VERIFIED_FITS, claim.complement),
             spread=main.spread(claim.circuit, claim.primary) if scores else None,
             scores=scores,
             tokens=main.measure(TokenLosses, claim.circuit, claim.primary)[0],
@@ -149,6 +153,7 @@ class Verify(ModelStage):
         runner = Runner(library, prompts, rows, recorded, seed=self.seed)
         runner.means = {self.method: store.verified(self.means)} if self.means else {}
         runner.coders = self.units.coders(library.device)
+        runner.constants = self.fitting.constants(library.device) if self.fitting else None
         return runner
 
     def _sample_of_runs(self, circuit: Circuit, draws: Draws) -> dict[str, Intervention]:
@@ -156,6 +161,8 @@ class Verify(ModelStage):
         planned = BASELINES | dict(islice(ablations(circuit, method, self.complement).items(), 2))
         planned["restoration"] = restoration(circuit)
         planned[FROZEN] = knockout(circuit, method, frozen_norms=True)
+        if self.fitting:
+            return planned  # the constants of other circuits are not stored
         planned |= islice(single_knockouts(circuit, method).items(), 1)
         if draws.are_possible:
             planned["random:0"] = knockout(draws.circuit(0), method)

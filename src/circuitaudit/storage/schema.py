@@ -29,6 +29,9 @@ TABLES = {
     "controls": "control related_because everywhere:b task_digest",
     "circuit_by_task": f"task role everywhere:b method {ESTIMATE}",
     "dissociation": "other doubly_dissociated:b reason",
+    "part_scores": "part score:f",
+    "found_circuits": "kind circuit added removed file content",
+    "fit_losses": "run step:i loss:f",
     "claims": (
         "model revision model_digest layers:i heads:i task task_digest metric prompts:i circuit "
         "is_edges:b proposed:b source complement live_share:f methods draws:i random_match rank "

@@ -4,19 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from circuitaudit.study.proposal import Proposal
 from circuitaudit.study.section import Distinct, OneOrMore, Positive, Section
 
 Rank = Literal["absolute", "signed"]
-
-
-class Proposal(Section):
-    top: Positive | None = None
-    threshold: float | None = None
-    mlps: bool = False
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        return self._exactly_one("top", "threshold")
 
 
 class CircuitSpec(Section):

@@ -6,11 +6,22 @@ from pydantic import Field
 
 from circuitaudit.methods import Method
 from circuitaudit.study import limits
-from circuitaudit.study.circuit import CircuitSpec, Proposal
+from circuitaudit.study.circuit import CircuitSpec
 from circuitaudit.study.model import ModelSpec
+from circuitaudit.study.proposal import Proposal
 from circuitaudit.study.section import Count, Distinct, OneOrMore, Positive, Section
 
-Evidence = Literal["per_prompt", "completeness", "minimality", "hypothesis_tests", "size_curve"]
+Evidence = Literal[
+    "per_prompt",
+    "completeness",
+    "minimality",
+    "hypothesis_tests",
+    "size_curve",
+    "repair",
+    "rivals",
+    "stability",
+]
+SEARCHING_EVIDENCE = ("repair", "rivals", "stability")  # these read the discovery rows
 
 
 class Control(Section):
@@ -50,6 +61,7 @@ class Claim(Section):
     contrasts: Annotated[list[str], OneOrMore, Distinct] = []
     methods: Annotated[list[Method], OneOrMore, Distinct, Field(min_length=1)] | None = None
     random_circuits: Annotated[Count, Field(le=limits.DRAWS)] = 30
+    optimal_random_circuits: Count = 5  # the most under optimal ablation, where each takes a fit
     random_prompts: Positive | None = None  # for each draw; by default all
     random_match: Literal["any", "layer"] = "any"
     complement: Literal["auto", "heads", "all"] | None = None

@@ -1,0 +1,168 @@
+"""What a claim's search on the discovery rows needs, and the refusal of one that cannot be made."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from circuitaudit.circuits.candidates import Candidates
+from circuitaudit.errors import AuditError, Problems, suggest
+from circuitaudit.methods import OPTIMAL
+from circuitaudit.pipeline.inputs import ResolvedTask
+from circuitaudit.pipeline.models import Model
+from circuitaudit.study.circuit import CircuitSpec
+from circuitaudit.study.claim import SEARCHING_EVIDENCE, Claim
+from circuitaudit.study.proposal import KINDS, Proposal
+
+if TYPE_CHECKING:
+    from circuitaudit.pipeline.claims import Subject
+
+MOST_ABLATED_ONE_BY_ONE = 10_000
+EXAMPLES = {
+    "heads": ["a0.h0"],
+    "nodes": ["a0.h0", "m0"],
+    "neurons": ["m0.n0"],
+    "edges": ["input->logits"],
+}
+
+
+def example_of(spec: CircuitSpec) -> CircuitSpec:
+    """The circuit itself, or for a proposal one of the kind that it will give."""
+    if spec.propose is None:
+        return spec
+    errors = [f"{name}.error" for name in spec.propose.dictionaries]
+    return CircuitSpec(parts=errors or EXAMPLES[spec.propose.kind])
+
+
+def needs_discovery(spec: Claim) -> bool:
+    """Whether the claim's task must be given a split if it has none."""
+    replicas = [*spec.replicas.seeds, *spec.replicas.checkpoints]
+    circuits = [spec.circuit, *(replica.circuit for replica in replicas)]
+    proposes = any(circuit and circuit.propose for circuit in circuits)
+    return proposes or bool(searching_evidence(spec)) or is_fitted(spec)
+
+
+def is_fitted(spec: Claim) -> bool:
+    return OPTIMAL in (spec.methods or [])
+
+
+def searching_evidence(spec: Claim) -> list[str]:
+    return [entry for entry in spec.evidence if entry in SEARCHING_EVIDENCE]
+
+
+def scored_by(subject: "Subject") -> str:
+    if isinstance(subject.circuit, Proposal):
+        return subject.circuit.scored_by
+    return "eap_ig" if subject.task.main.prompts.has_counterfactuals else "eap"
+
+
+def candidates_of(subject: "Subject") -> Candidates:
+    """All parts of the circuit's kinds. Only a proposal's are scored position by position."""
+    example = subject.example
+    complement = example.complement("auto")
+    candidates = Candidates.ablated_by(complement, subject.model.shape, example.is_edges)
+    return candidates.at(example.positions) if isinstance(subject.circuit, Proposal) else candidates
+
+
+def check_claim(
+    spec: Claim, subject: "Subject", other_tasks: list[ResolvedTask], problems: Problems
+) -> None:
+    with problems.at("circuit"):
+        check_proposal(subject, spec)
+    with problems.at("evidence"):
+        _check_evidence(subject, spec)
+    if is_fitted(spec):
+        with problems.at("methods"):
+            check_optimal(subject, other_tasks)
+
+
+def check_dictionaries(proposal: Proposal, declared: Collection[str]) -> None:
+    for name in proposal.dictionaries:
+        if name in KINDS and name not in declared:
+            raise AuditError(f"a list under `parts` names dictionaries. Write `parts: {name}`.")
+        if name not in declared:
+            raise AuditError(
+                f"'{name}' is no kind of part, and no dictionary of the study. "
+                + suggest(name, [*KINDS, *declared])
+            )
+
+
+def check_proposal(subject: "Subject", spec: Claim) -> None:
+    if not isinstance(subject.circuit, Proposal):
+        return
+    _check_search(subject, spec, "a proposal")
+    prompts = subject.task.main.prompts
+    count = candidates_of(subject).count
+    by = subject.circuit.scored_by
+    if by == "ablation":
+        if count > MOST_ABLATED_ONE_BY_ONE:
+            raise AuditError(
+                f"`by: ablation` takes one run for each of the {count:,} parts, and the limit is "
+                f"{MOST_ABLATED_ONE_BY_ONE:,}. Use `by: eap_ig`."
+            )
+        return
+    _check_gradients(subject, f"`by: {by}`", ", or use `by: ablation`")
+    if by == "eap" and prompts.metric == "kl":
+        raise AuditError(
+            "the gradient of kl is zero on the intact run, so `by: eap` would score nothing. Use "
+            "`by: eap_ig`."
+        )
+    if by == "eap_ig" and not prompts.has_counterfactuals:
+        raise AuditError(
+            f"eap_ig starts from each prompt's counterfactual, and {subject.task.name} has none. "
+            "Add a `counterfactual` column, or use `by: eap`."
+        )
+
+
+def _check_evidence(subject: "Subject", spec: Claim) -> None:
+    for entry in searching_evidence(spec):
+        _check_search(subject, spec, entry)
+        if "direction" in subject.example.kinds:
+            raise AuditError(
+                f"{entry} chooses among parts, and a direction has no others of its kind. Remove "
+                f"{entry}."
+            )
+        if not candidates_of(subject).count:
+            raise AuditError(f"`intact_below` leaves {entry} no part to choose. Lower it.")
+        if entry == "repair" or scored_by(subject) != "ablation":
+            _check_gradients(subject, entry, f", or remove {entry}")
+
+
+def check_optimal(subject: "Subject", other_tasks: list[ResolvedTask]) -> None:
+    example = subject.example
+    if example.is_edges or not example.is_of_modules:
+        raise AuditError(f"{OPTIMAL} fits constants for heads and MLPs alone. Remove it.")
+    _check_model(subject.model, OPTIMAL, f"Remove {OPTIMAL}")
+    for task in (subject.task, *other_tasks):
+        _check_rows(task, OPTIMAL)
+
+
+def _check_search(subject: "Subject", spec: Claim, what: str) -> None:
+    _check_rows(subject.task, what)
+    if spec.methods and spec.methods[0] == OPTIMAL:
+        raise AuditError(
+            f"{what} scores parts under the first method, and {OPTIMAL} has no values until the "
+            "circuit is fixed. List another method first."
+        )
+
+
+def _check_rows(task: ResolvedTask, what: str) -> None:
+    if not task.discovery:
+        raise AuditError(
+            f"{what} needs discovery rows, and {task.name} has none. Give some rows the `split` "
+            "discovery, or remove that column."
+        )
+
+
+def _check_gradients(subject: "Subject", what: str, other_mend: str) -> None:
+    _check_model(subject.model, what, f"Name another model{other_mend}")
+    if subject.task.main.prompts.metric == "accuracy":
+        raise AuditError(
+            f"{what} needs gradients, and accuracy has none. Set `metric: logit_diff`{other_mend}."
+        )
+
+
+def _check_model(model: Model, what: str, mend: str) -> None:
+    if model.unsupported:
+        raise AuditError(
+            f"{what} needs the gradients of the incremental backend, which does not implement "
+            f"{model.unsupported}. {mend}."
+        )

@@ -1,0 +1,127 @@
+"""Publishes what was found on a claim's discovery rows, and how it does on the test rows."""
+
+from typing import TYPE_CHECKING, Self
+
+import pandas as pd
+
+from circuitaudit.analysis.bootstrap import Bootstrap, Resampling
+from circuitaudit.analysis.estimates import Estimates
+from circuitaudit.analysis.independence import units
+from circuitaudit.analysis.quantities import of_ablations
+from circuitaudit.analysis.scope import Scope
+from circuitaudit.analysis.stability import RESAMPLES, add_stability
+from circuitaudit.circuits.export import circuit_json
+from circuitaudit.circuits.parts import Circuit
+from circuitaudit.digest import digest
+from circuitaudit.models.shape import Shape
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.part_scores import ScoreFiles
+from circuitaudit.stages.samples import SampleFiles
+from circuitaudit.stages.stage import File, Job, Record, Stage, claim_tables
+from circuitaudit.storage.parquet import read_cached
+from circuitaudit.storage.schema import frame
+
+if TYPE_CHECKING:
+    from circuitaudit.pipeline.claim_plan import ClaimPlan
+
+REPORTED = ("necessity", "sufficiency", "empty_sufficiency", "faithfulness")
+DIGITS_IN_A_NAME = 8
+
+
+class AlternativeFiles(Record):
+    circuit: File
+    sample: SampleFiles  # its runs on the test rows
+
+
+class Discovered(Stage):
+    publishes = ("estimates", "part_scores", "found_circuits", "fit_losses")
+    outputs = claim_tables("discovered", *publishes)
+
+    circuit: File
+    is_proposed: bool
+    scores: ScoreFiles | None
+    alternatives: dict[str, AlternativeFiles]  # `repaired` and `rival`
+    resampled_prompts: File | None  # the discovery rows, if stability is asked for
+    fit_losses: list[File]
+    method: str
+    shape: Shape
+    seed: int
+    bootstrap: int
+
+    @classmethod
+    def for_claim(cls, claim: "ClaimPlan") -> Self:
+        search = claim.search(claim.subject)
+        evidence = claim.spec.evidence
+        is_proposed = claim.spec.circuit.propose is not None
+        has_scores = is_proposed or "rivals" in evidence or "stability" in evidence
+        return cls(
+            circuit=claim.circuit_of(claim.subject, detailed=is_proposed),
+            is_proposed=is_proposed,
+            scores=search.scores() if has_scores else None,
+            alternatives=search.alternatives(),
+            resampled_prompts=search.discovery.prompts if "stability" in evidence else None,
+            fit_losses=search.fit_losses(),
+            method=claim.primary,
+            shape=claim.subject.model.shape,
+            seed=claim.study.seed,
+            bootstrap=claim.study.bootstrap,
+        )
+
+    def run(self, job: Job) -> None:
+        claimed = stored_circuit(self.circuit)
+        estimates = Estimates()
+        found = [self._found("proposed", claimed, claimed)] if self.is_proposed else []
+        for kind, files in self.alternatives.items():
+            found.append(self._found(kind, stored_circuit(files.circuit), claimed))
+            self._add_alternative(estimates, kind, files.sample)
+        if self.resampled_prompts:
+            self._add_stability(estimates, claimed, self.resampled_prompts)
+        job.write_tables(
+            estimates=estimates.table(),
+            part_scores=self._part_scores(),
+            found_circuits=frame("found_circuits", found),
+            fit_losses=read_cached(self.fit_losses) if self.fit_losses else frame("fit_losses"),
+        )
+
+    def _found(self, kind: str, circuit: Circuit, claimed: Circuit) -> dict[str, str]:
+        content = circuit_json(circuit, self.shape)
+        held = set(circuit.parts)
+        before = set(claimed.parts)
+        return {
+            "kind": kind,
+            "circuit": " ".join(map(str, circuit.parts)),
+            "added": " ".join(str(part) for part in circuit.parts if part not in before),
+            "removed": " ".join(str(part) for part in claimed.parts if part not in held),
+            # Named by its content, so that a study that reads it is never changed by a later run.
+            "file": f"circuits/{kind}-{digest(content)[:DIGITS_IN_A_NAME]}.json",
+            "content": content,
+        }
+
+    def _add_alternative(self, estimates: Estimates, kind: str, files: SampleFiles) -> None:
+        resampling = Resampling(self.bootstrap, self.seed)
+        scope = Scope(estimates, f"circuit:{kind}", files.read(), resampling)
+        statistics = of_ablations(scope.means(scope.sample.runs[self.method]))
+        for quantity in REPORTED:
+            scope.add(quantity, self.method, statistics[quantity])
+
+    def _add_stability(self, estimates: Estimates, claimed: Circuit, prompts: str) -> None:
+        assert self.scores is not None
+        candidates = self.scores.candidates
+        kept = read_cached(prompts)[self.scores.joined("kept")]
+        add_stability(
+            estimates,
+            self.method,
+            claimed=candidates.names_in(claimed),
+            names=candidates.names(),
+            by_prompt=self.scores.joined("by_prompt"),
+            bootstrap=Bootstrap(units(kept), Resampling(RESAMPLES, self.seed), "stability"),
+            signed=self.scores.signed,
+        )
+
+    def _part_scores(self) -> pd.DataFrame:
+        if self.scores is None:
+            return frame("part_scores")
+        table = pd.DataFrame({"part": self.scores.candidates.names(), "score": self.scores.means()})
+        return frame(
+            "part_scores", table.sort_values("score", key=abs, ascending=False, kind="stable")
+        )

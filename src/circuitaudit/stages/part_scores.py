@@ -1,0 +1,109 @@
+"""Scores every candidate part on one shard of the discovery rows."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+from circuitaudit.circuits.candidates import Candidates
+from circuitaudit.circuits.parts import part_named
+from circuitaudit.engine.intervention import intact, knockout
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.measuring import Measurement, Values
+from circuitaudit.stages.stage import File, Job, Record
+from circuitaudit.storage import store
+
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
+
+PASSES_PER_GRADIENT = 3
+
+
+class PartScores(Measurement):
+    """Its circuit has no parts, only the kind and the bases of those to be found."""
+
+    outputs = {"scores": "measurements/part_scores/{method}/{key}.safetensors"}
+
+    candidates: Candidates
+    by: str
+    steps: int | None  # of eap_ig
+    keeps_correct: bool
+    by_prompt: bool  # whether each prompt's scores are stored too
+
+    def passes(self) -> float:
+        if self.by == "ablation":
+            return self.candidates.count / 2  # the layers under a part are not run again
+        return PASSES_PER_GRADIENT * (self.steps or 1)
+
+    def run(self, job: Job) -> None:
+        runner = self.runner(job)
+        kept = kept_rows(runner, self.keeps_correct)
+        total = np.zeros(self.candidates.count)
+        by_prompt = [np.zeros((0, len(total)), dtype=np.float32)]
+        for scores in kept_of(self._scores(runner), kept):
+            total += scores.sum(0)
+            if self.by_prompt:
+                by_prompt.append(scores.astype(np.float32))
+        (baseline,) = runner.measure([intact()])
+        stored = {
+            "total": total,
+            "by_prompt": np.concatenate(by_prompt),
+            "kept": kept,
+            "baseline": baseline[kept],
+        }
+        with job.writing("scores") as partial:
+            save_file(stored, partial)
+
+    def _scores(self, runner: "Runner") -> Iterator[Values]:
+        from circuitaudit.engine.attribution import attributions
+
+        if self.by != "ablation":
+            return attributions(runner, self.candidates, self.method, self.steps)
+        nothing = stored_circuit(self.circuit)
+        singles = [nothing.with_parts([part_named(name)]) for name in self.candidates.names()]
+        full, *ablated = runner.measure([intact(), *(knockout(c, self.method) for c in singles)])
+        return iter([full[:, None] - np.column_stack(ablated)])
+
+
+class ScoreFiles(Record):
+    """The scores of all shards."""
+
+    shards: list[File]
+    candidates: Candidates
+    are_necessities: bool  # and so shares of the baseline
+    signed: bool  # how they are ranked
+
+    def means(self) -> Values:
+        total = np.sum([shard["total"] for shard in self._read()], axis=0)
+        baseline = self.joined("baseline")
+        with np.errstate(all="ignore"):
+            # Over the baseline's size, so that a drop ranks high even where the task is failed.
+            return np.asarray(
+                total / (abs(baseline.sum()) if self.are_necessities else len(baseline))
+            )
+
+    def joined(self, name: str) -> np.ndarray:
+        """`kept` for each row, or `baseline` or `by_prompt` for each kept one."""
+        return np.concatenate([shard[name] for shard in self._read()])
+
+    def _read(self) -> Iterator[dict[str, np.ndarray]]:
+        return (load_file(store.verified(path)) for path in self.shards)
+
+
+def kept_rows(runner: "Runner", keeps_correct: bool) -> NDArray[np.bool_]:
+    """The rows that count, as the task's `keep` says."""
+    from circuitaudit.engine.readers import Correct
+
+    if not keeps_correct:
+        return np.ones(len(runner.rows), dtype=bool)
+    (correct,) = runner.measure([intact()], Correct)
+    return np.not_equal(correct, 0)
+
+
+def kept_of(batches: Iterator[Values], kept: NDArray[np.bool_]) -> Iterator[Values]:
+    first = 0
+    for scores in batches:
+        yield scores[kept[first : first + len(scores)]]
+        first += len(scores)

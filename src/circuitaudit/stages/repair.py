@@ -1,0 +1,58 @@
+"""Repairs a circuit on the discovery rows."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Annotated
+
+import numpy as np
+
+from circuitaudit.circuits.candidates import Candidates
+from circuitaudit.circuits.parts import Circuit, Part
+from circuitaudit.circuits.ranking import Ranking
+from circuitaudit.circuits.repair import MOST_ROUNDS, Repairer
+from circuitaudit.engine.intervention import Intervention, isolation, knockout
+from circuitaudit.models.shape import Shape
+from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.part_scores import PASSES_PER_GRADIENT, kept_of
+from circuitaudit.stages.stage import Job, NotInKey
+from circuitaudit.stages.trials import TrialStage
+
+
+class Repair(TrialStage):
+    outputs = {"circuit": "measurements/circuits/repair/{key}.json"}
+
+    shape: Shape
+    threshold: float
+    size: Annotated[int, NotInKey]  # about how many parts the circuit has
+
+    def passes(self) -> float:
+        return (PASSES_PER_GRADIENT + 1) * min(self.size, MOST_ROUNDS) / 2 + 2 * self.size
+
+    def run(self, job: Job) -> None:
+        claimed = stored_circuit(self.shards[0].circuit)
+        complement = claimed.complement(self.complement)
+        candidates = Candidates.ablated_by(complement, self.shape, claimed.is_edges)
+        names = candidates.names()
+        alone = partial(isolation, method=self.method, complement=complement)
+
+        def helpful(circuit: Circuit) -> Iterator[Part]:
+            scores = self._scores(job, candidates, alone(circuit))
+            return islice(Ranking(names, scores, signed=True), int(np.sum(scores > 0)))
+
+        repairer = Repairer(
+            sufficiency=lambda circuit: self.shares(job, [alone(circuit)])[0],
+            necessity=lambda circuit: 1 - self.shares(job, [knockout(circuit, self.method)])[0],
+            helpful=helpful,
+            threshold=self.threshold,
+        )
+        job.write_json("circuit", repairer.repaired(claimed).to_json())
+
+    def _scores(self, job: Job, candidates: Candidates, alone: Intervention) -> np.ndarray:
+        from circuitaudit.engine.attribution import attributions_alone
+
+        total = np.zeros(candidates.count)
+        for runner, kept in self.runners(job) if candidates.count else []:
+            for scores in kept_of(attributions_alone(runner, candidates, alone), kept):
+                total += scores.sum(0)
+        return total

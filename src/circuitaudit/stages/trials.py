@@ -1,0 +1,41 @@
+"""What the stages share that measure one circuit after another on all the discovery rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from circuitaudit.engine.intervention import Intervention, intact
+from circuitaudit.stages.measuring import Measurement, ModelStage, Values
+from circuitaudit.stages.part_scores import kept_rows
+from circuitaudit.stages.stage import Job
+
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
+
+
+class TrialStage(ModelStage):
+    shards: list[Measurement]  # each with the method, and the circuit to start from
+    keeps_correct: bool
+    complement: str
+
+    @property
+    def method(self) -> str:
+        return self.shards[0].method
+
+    def runners(self, job: Job) -> Iterator[tuple["Runner", NDArray[np.bool_]]]:
+        """Each shard's runner, and the rows of it that count."""
+        quiet = replace(job, progress=lambda share: None)  # no one trial tells how much is left
+        for shard in self.shards:
+            runner = shard.runner(quiet)
+            yield runner, kept_rows(runner, self.keeps_correct)
+
+    def shares(self, job: Job, interventions: Sequence[Intervention]) -> Values:
+        """F under each intervention, over F of the intact model."""
+        totals = np.zeros(1 + len(interventions))
+        for runner, kept in self.runners(job):
+            totals += [scores[kept].sum() for scores in runner.measure([intact(), *interventions])]
+        with np.errstate(all="ignore"):
+            return np.asarray(totals[1:] / totals[0])
