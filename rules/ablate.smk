@@ -1,7 +1,11 @@
 # Knock the circuit out, and run it alone, under one method.
 use rule _heavy_job as ablate with:
     input:
-        unpack(audit.reads("ablate", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
+        unpack(
+            audit.reads(
+                "ablate", ["model", "prompts", "activations", "circuit", "means", "fitting"]
+            )
+        ),
     output:
         **audit.writes("ablate", ["scores"]),
     log:
@@ -11,7 +15,11 @@ use rule _heavy_job as ablate with:
 # Write the circuit's clean values into the counterfactual run.
 use rule _heavy_job as restore with:
     input:
-        unpack(audit.reads("restore", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
+        unpack(
+            audit.reads(
+                "restore", ["model", "prompts", "activations", "circuit", "means", "fitting"]
+            )
+        ),
     output:
         **audit.writes("restore", ["scores"]),
     log:

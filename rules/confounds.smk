@@ -1,7 +1,11 @@
 # Knock the circuit out with frozen norms.
 use rule _heavy_job as confounds with:
     input:
-        unpack(audit.reads("confounds", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
+        unpack(
+            audit.reads(
+                "confounds", ["model", "prompts", "activations", "circuit", "means", "fitting"]
+            )
+        ),
     output:
         **audit.writes("confounds", ["scores"]),
     log:
@@ -12,7 +16,10 @@ use rule _heavy_job as confounds with:
 use rule _heavy_job as nodes with:
     input:
         unpack(
-            audit.reads("nodes", ["model", "prompts", "activations", "circuit", "means", "fitting", "spread"])
+            audit.reads(
+                "nodes",
+                ["model", "prompts", "activations", "circuit", "means", "fitting", "spread"],
+            )
         ),
     output:
         **audit.writes("nodes", ["scores"]),

@@ -2,7 +2,9 @@
 use rule _heavy_job as cross_entropy with:
     input:
         unpack(
-            audit.reads("cross_entropy", ["model", "prompts", "activations", "circuit", "means", "fitting"])
+            audit.reads(
+                "cross_entropy", ["model", "prompts", "activations", "circuit", "means", "fitting"]
+            )
         ),
     output:
         **audit.writes("cross_entropy", ["tokens"]),

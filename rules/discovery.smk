@@ -1,7 +1,11 @@
 # Score every candidate part on the discovery rows.
 use rule _heavy_job as part_scores with:
     input:
-        unpack(audit.reads("part_scores", ["model", "prompts", "activations", "circuit", "means", "fitting"])),
+        unpack(
+            audit.reads(
+                "part_scores", ["model", "prompts", "activations", "circuit", "means", "fitting"]
+            )
+        ),
     output:
         **audit.writes("part_scores", ["scores"]),
     log:
@@ -51,7 +55,12 @@ use rule _local_job as rival with:
 # Score a repaired or a rival circuit on the test rows.
 use rule _heavy_job as alternative with:
     input:
-        unpack(audit.reads("alternative", ["model", "prompts", "activations", "circuit", "means", "fitting", "claimed"])),
+        unpack(
+            audit.reads(
+                "alternative",
+                ["model", "prompts", "activations", "circuit", "means", "fitting", "claimed"],
+            )
+        ),
     output:
         **audit.writes("alternative", ["scores"]),
     log:
@@ -71,7 +80,12 @@ use rule _heavy_job as fit with:
 # Gather a claim's scores of parts, the circuits found for it, and their estimates.
 use rule _local_job as discovered with:
     input:
-        unpack(audit.reads("discovered", ["circuit", "scores", "alternatives", "resampled_prompts", "fit_losses"])),
+        unpack(
+            audit.reads(
+                "discovered",
+                ["circuit", "scores", "alternatives", "resampled_prompts", "fit_losses"],
+            )
+        ),
     output:
         **audit.writes("discovered", ["estimates", "part_scores", "found_circuits", "fit_losses"]),
     log:

@@ -3,7 +3,8 @@ use rule _heavy_job as evidence with:
     input:
         unpack(
             audit.reads(
-                "evidence", ["model", "prompts", "activations", "circuit", "means", "fitting", "spread"]
+                "evidence",
+                ["model", "prompts", "activations", "circuit", "means", "fitting", "spread"],
             )
         ),
     output:

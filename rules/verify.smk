@@ -3,7 +3,8 @@ use rule _heavy_job as verify with:
     input:
         unpack(
             audit.reads(
-                "verify", ["model", "prompts", "circuit", "means", "fitting", "spread", "scores", "tokens"]
+                "verify",
+                ["model", "prompts", "circuit", "means", "fitting", "spread", "scores", "tokens"],
             )
         ),
     output:

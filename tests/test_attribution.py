@@ -11,11 +11,11 @@ import torch
 import test_unit_edits as unit_edits
 import tiny
 from circuitaudit.circuits.bases import neurons_of
-from circuitaudit.circuits.sites import Site
 from circuitaudit.circuits.candidates import Candidates
 from circuitaudit.circuits.complement import ALL
 from circuitaudit.circuits.graph import target_index
 from circuitaudit.circuits.parts import Circuit, part_named
+from circuitaudit.circuits.sites import Site
 from circuitaudit.engine.attribution import attributions, attributions_alone
 from circuitaudit.engine.backend import EMBEDDINGS, Activations, node_sites
 from circuitaudit.engine.edge_pass import EdgePass
@@ -182,7 +182,9 @@ def test_a_neurons_or_a_features_score_is_the_slope_of_its_ablation(backend_of, 
 
     for start in ("m0.n", "res.f", "res.error", "tc.f", "tc.error"):
         name = max((n for n in scores if n.startswith(start)), key=lambda n: abs(scores[n]).max())
-        (edit,) = prepared.edits(knockout(unit_edits.circuit_of([part_named(name)], coders), method))
+        (edit,) = prepared.edits(
+            knockout(unit_edits.circuit_of([part_named(name)], coders), method)
+        )
         # A random dictionary's parts can be far larger than the stream.
         scale = 1 / max(1, np.abs(scores[name]).max())
         slopes = -derivative(lambda share, edit=edit, scale=scale: nudged(edit, share * scale))

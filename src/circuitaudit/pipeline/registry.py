@@ -8,7 +8,7 @@ from circuitaudit.pipeline.paths import CE_DELTA, PUBLISHED, RESULTS
 from circuitaudit.stages.ce_estimates import CeEstimates
 from circuitaudit.stages.stage import Stage, stage_of
 
-IMPORTS_TORCH = ("resident",)  # and holds no stage
+IMPORTS_TORCH = ("constants", "resident")  # and hold no stage
 
 
 @cache

@@ -90,7 +90,8 @@ def _not_necessary(results: ClaimResults) -> Step:
 def _not_sufficient(results: ClaimResults) -> Step:
     for found in results["found_circuits"].to_dict("records"):
         if found["kind"] == "repaired":
-            advice = f"The repaired circuit has R {shown(results.get('sufficiency', 'circuit:repaired'))}. Audit it."
+            recovered = shown(results.get("sufficiency", "circuit:repaired"), results.limit("I2"))
+            advice = f"Audit the repaired circuit, whose R is {recovered}."
             return in_claim(results, advice, circuit=f"results/{found['file']}")
     if "direction" in results.kinds or results.claim["metric"] == "accuracy":
         return Step("The circuit lacks parts that the task needs. Look for them on other prompts.")
