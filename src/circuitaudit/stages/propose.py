@@ -7,7 +7,7 @@ import numpy as np
 from circuitaudit.circuits.parts import Circuit
 from circuitaudit.circuits.ranking import Ranking
 from circuitaudit.errors import AuditError
-from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.circuit import stored_circuit, write_circuit
 from circuitaudit.stages.part_scores import ScoreFiles
 from circuitaudit.stages.stage import File, Job, Stage
 
@@ -54,5 +54,5 @@ class ScoredParts:
         return {name: score for name, score in pairs if np.isfinite(score)}
 
     def write(self, job: Job, circuit: Circuit) -> None:
-        job.write_json("circuit", circuit.to_json())
+        write_circuit(job, circuit)
         job.write_json("detailed", replace(circuit, scores=self.by_name()).to_json())

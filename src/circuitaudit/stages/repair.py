@@ -13,7 +13,7 @@ from circuitaudit.circuits.ranking import Ranking
 from circuitaudit.circuits.repair import MOST_ROUNDS, Repairer
 from circuitaudit.engine.intervention import Intervention, isolation, knockout
 from circuitaudit.models.shape import Shape
-from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.circuit import stored_circuit, write_circuit
 from circuitaudit.stages.part_scores import PASSES_PER_GRADIENT, kept_of
 from circuitaudit.stages.stage import Job, NotInKey
 from circuitaudit.stages.trials import TrialStage
@@ -46,7 +46,7 @@ class Repair(TrialStage):
             helpful=helpful,
             threshold=self.threshold,
         )
-        job.write_json("circuit", repairer.repaired(claimed).to_json())
+        write_circuit(job, repairer.repaired(claimed))
 
     def _scores(self, job: Job, candidates: Candidates, alone: Intervention) -> np.ndarray:
         from circuitaudit.engine.attribution import attributions_alone

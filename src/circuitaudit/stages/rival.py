@@ -3,7 +3,7 @@
 import numpy as np
 
 from circuitaudit.circuits.ranking import Ranking
-from circuitaudit.stages.circuit import stored_circuit
+from circuitaudit.stages.circuit import stored_circuit, write_circuit
 from circuitaudit.stages.part_scores import ScoreFiles
 from circuitaudit.stages.stage import File, Job, Stage
 
@@ -23,4 +23,4 @@ class Rival(Stage):
         scores = np.where(is_inside, np.nan, self.scores.means())
         size = len(candidates.names_in(claimed))
         rival = claimed.with_parts(Ranking(names, scores, self.scores.signed).top(size))
-        job.write_json("circuit", rival.to_json())
+        write_circuit(job, rival)
