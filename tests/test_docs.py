@@ -98,6 +98,22 @@ def test_every_study_is_valid():
         assert load_study([path]).study.claims
 
 
+def test_every_link_leads_to_a_page_and_its_heading():
+    broken = []
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)\s]+)\)", page.read_text()):
+            file, _, anchor = target.partition("#")
+            linked = page.parent / file if file else page
+            if not linked.exists() or (anchor and anchor not in anchors(linked)):
+                broken.append((name_of(page), target))
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def keys_of(annotation, seen):
     if (
         isinstance(annotation, type)
