@@ -74,7 +74,7 @@ def rows(table):
 
 
 def test_scorecard_equals_the_parquet(tables, opened):
-    cells = opened(tables).locator(".criteria > div")
+    cells = opened(tables).locator(".criteria td")
     scorecard = tables["scorecard"]
     assert cells.locator(".verdict").all_inner_texts() == list(
         map(outcome_in, scorecard.to_dict("records"))

@@ -107,9 +107,9 @@ def _print_answer(console: Console, answer: Answer, as_table: bool, cautions: in
     _hanging(console, "How sure?", plain(answer.sureness))
     _print_cautions(console, answer.cautions, cautions)
     _hanging(console, "Next", plain(answer.step.text))
-    for line in answer.step.lines.splitlines():
+    for pasted in answer.step.lines.splitlines():
         # Never broken, so that it can be pasted.
-        console.print(plain(" " * INDENT + line, "cyan"), soft_wrap=True)
+        console.print(plain(" " * INDENT + pasted, "cyan"), soft_wrap=True)
 
 
 def _print_verdicts_only(console: Console, answer: Answer) -> None:

@@ -24,7 +24,7 @@ def gaps(results: ClaimResults) -> dict[str, Step]:
     """By title."""
     if not results.estimates.does_the_task():
         return {"All five criteria": _after_reason(results, "I1", easier_prompts(results))}
-    found = {}
+    found: dict[str, Step] = {}
     for criterion, name in CRITERIA.items():
         if criterion == "I4":
             found |= dict(untested_axes(results))
