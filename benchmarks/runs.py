@@ -48,7 +48,10 @@ def measure(study: dict[str, Any], folder: Path, *flags: str, code: Path = ROOT)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
     command = [sys.executable, "-m", "circuitaudit", "run", "study.yaml", *flags]
-    environment = os.environ | {"PYTHONPATH": str(code / "src")}
+    environment = os.environ | {
+        "PYTHONPATH": str(code / "src"),
+        "HF_ASSETS_CACHE": str(folder / "tokenizers"),  # so that this cache starts empty too
+    }
     cpu_before = _children_cpu()
     peak = 0
     started_at = time.time()

@@ -1,5 +1,6 @@
 """Matrix products and norms. Inputs and outputs are float32, whatever the weights' dtype."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -10,10 +11,21 @@ from torch import Tensor
 from circuitaudit.engine.backend import Site
 from circuitaudit.models.sizes import WIDEST_PACKED
 
+GELU_SLOPE = math.sqrt(8 / math.pi)
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    if x.requires_grad or x.dtype != torch.float32 or x.device.type != "cpu":
+        return F.gelu(x, approximate="tanh")
+    # The same function, in half the time: a CPU's sigmoid is much quicker than its tanh.
+    inner = x.square().mul_(0.044715 * GELU_SLOPE).add_(GELU_SLOPE).mul_(x)
+    return inner.sigmoid_().mul_(x)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_tanh": _gelu_tanh,
     "relu": F.relu,
     "silu": F.silu,
 }

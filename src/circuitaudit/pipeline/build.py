@@ -117,7 +117,6 @@ def build_plan(resolved: ResolvedStudy) -> Plan:
     return Plan(
         jobs=graph.jobs,
         only=study.only,
-        device=study.engine.device,
         folder=str(resolved.folder),
         notes=list(dict.fromkeys(notes)),
         sources=sources,

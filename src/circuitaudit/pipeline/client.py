@@ -14,6 +14,7 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from typing import IO
 
+from circuitaudit.locations import JOB_SCRIPT
 from circuitaudit.pipeline import job_log, lifeline, paths
 
 WORKERS = "CIRCUITAUDIT_WORKERS"  # the private folder of their sockets
@@ -73,21 +74,24 @@ def _hand_over(key: str, folder: Path, address: str, threads: str) -> None:
         try:
             connection.connect(address)
         except (FileNotFoundError, ConnectionRefusedError):
-            _start_worker(connection, address, directory, threads)
+            start_worker(address, directory, threads, connection)
         with suppress(ConnectionError):
             connection.sendall(f"{key}\n".encode())
             connection.recv(1)
 
 
-def _start_worker(connection: socket.socket, address: str, directory: Path, threads: str) -> None:
+def start_worker(
+    address: str, directory: Path, threads: str, connection: socket.socket | None = None
+) -> None:
     """The worker inherits a socket that already listens, so nobody waits for it to appear."""
     Path(address).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
-        connection.connect(address)
+        if connection:
+            connection.connect(address)
         subprocess.Popen(
-            [sys.executable, sys.argv[0], "worker", str(listener.fileno())],
+            [sys.executable, JOB_SCRIPT, "worker", str(listener.fileno())],
             cwd=directory,
             env=os.environ | dict.fromkeys(THREAD_VARIABLES, threads),
             stdin=subprocess.DEVNULL,

@@ -45,6 +45,8 @@ def launch(
         "study": {**(study if isinstance(study, Mapping) else {}), **(overrides or {})},
         "folder": str(Path.cwd()),
         "is_watched": watch is not None,
+        # Any other flag might ask for a dry run, a cluster or a conda environment.
+        "runs_here": {flag for flag in flags if flag.startswith("-")} <= {"--cores", "--quiet"},
     }
     command = [sys.executable, "-m", "snakemake", "--snakefile", str(SNAKEFILE)]
     command += [f"--directory={directory.absolute()}", *flags]

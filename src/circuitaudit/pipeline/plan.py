@@ -24,7 +24,6 @@ SAVED_FIELDS = ("key", "label", "code", "outputs", "log", "resources")
 class Plan:
     jobs: dict[str, "Job"]  # by key, each after those that it needs
     only: str | None
-    device: str
     folder: str  # of the study
     notes: list[str]
     sources: dict[str, dict[str, Source]]  # by rule, the code that its keys stand for
@@ -68,7 +67,6 @@ class Plan:
         content = {
             "layout": LAYOUT,
             "only": self.only,
-            "device": self.device,
             "folder": self.folder,
             "notes": self.notes,
             "sources": sources,
@@ -83,7 +81,7 @@ class Plan:
         content = saved.content
         jobs = {key: saved.job(key) for key in content["jobs"]}
         sources = {rule: saved.sources(rule) for rule in content["sources"]}
-        fields = {name: content[name] for name in ("only", "device", "folder", "notes")}
+        fields = {name: content[name] for name in ("only", "folder", "notes")}
         return cls(jobs=jobs, sources=sources, **fields)
 
     @staticmethod

@@ -32,17 +32,27 @@ class RunControl:
         self._is_interrupted = False
         self._refusal: AuditError | None = None  # set if another run was in the folder
         self.finished: set[str] = set()
-        self.workers: Workers | None = None
-        with _plain_errors():
-            if workflow.is_main_process:
-                self._stop_when_asked()
-                self.plan = self._plan(config)
-                self._survey()
-            else:  # a cluster job parses the Snakefile again, perhaps with no network
+        uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+        self.workers = Workers("python" if uses_conda else sys.executable)
+        with _plain_errors(self.workers):
+            if not workflow.is_main_process:
+                # A cluster job parses the Snakefile again, perhaps with no network.
                 os.environ.pop(launch.MAILBOX, None)
                 self.plan = Plan.load(paths.PLAN)
-            uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
-            self.workers = Workers("python" if uses_conda else sys.executable, self.plan.device)
+                return
+            self._stop_when_asked()
+            if not paths.PLAN.exists():  # a first run is sure to need a model
+                self._start_worker()
+            self.plan = self._plan(config)
+            self._survey()
+            unfinished = [job for key, job in self.plan.jobs.items() if key not in self.finished]
+            if any(job.stage.worker == "model" for job in unfinished):
+                self._start_worker()
+
+    def _start_worker(self) -> None:
+        request = launch.read_request()
+        if request and request["runs_here"]:
+            self.workers.start_early(int(self._workflow.resource_settings.cores or 1))
 
     def _stop_when_asked(self) -> None:
         """On Ctrl-C, or when the command that started this process goes."""
@@ -53,8 +63,7 @@ class RunControl:
             if self._is_interrupted:
                 return  # Snakemake is cancelling its cluster jobs
             self._is_interrupted = True
-            if self.workers:
-                self.workers.stop()
+            self.workers.stop()
             raise KeyboardInterrupt
 
         signal.signal(signal.SIGINT, interrupt)
@@ -114,7 +123,7 @@ class RunControl:
         workflow = self._workflow
         logs = {str(log) for job in workflow.dag.needrun_jobs() for log in job.log}
         jobs = [job for job in self.plan.jobs.values() if job.log in logs]
-        with _plain_errors():
+        with _plain_errors(self.workers):
             if self._refusal:
                 raise self._refusal
             self._lock = launch.lock(Path.cwd())  # held until this process ends
@@ -153,7 +162,7 @@ class RunControl:
         from circuitaudit.pipeline.salvage import salvage
 
         if not self._is_interrupted:  # which leaves the last results as they are
-            with _plain_errors():
+            with _plain_errors(self.workers):
                 launch.tell(AuditError(*salvage(self.plan)))
 
 
@@ -168,12 +177,13 @@ def _lift_default_rate_limit(scheduler: Any) -> None:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _plain_errors(workers: Workers) -> Iterator[None]:
     """Snakemake would put a traceback around any exception, SystemExit too."""
     try:
         yield
     except (AuditError, OSError) as error:
         launch.tell(error if isinstance(error, AuditError) else AuditError(explain(error)))
+        workers.stop()
         os._exit(launch.BAD_INPUT)
     except KeyboardInterrupt:
         os._exit(launch.INTERRUPTED)

@@ -5,12 +5,14 @@ All that it takes from a client is a job's key. It ends with the run.
 
 import fcntl
 import os
+import select
 import shutil
 import signal
 import socket
 import sys
 import threading
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from circuitaudit.pipeline import lifeline, paths
@@ -20,6 +22,15 @@ from circuitaudit.pipeline.plan import SavedPlan
 
 ALIVE = "alive"  # each worker shares a lock on this file, so that the run can wait for them
 IDLE_SECONDS = 60
+# Libraries only. Our own modules must be read after the plan has digested them.
+SLOW_IMPORTS = (
+    "torch",
+    "pandas",
+    "pyarrow.parquet",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "nnsight",
+)
 
 
 def main(descriptor: str) -> None:
@@ -29,21 +40,32 @@ def main(descriptor: str) -> None:
         fcntl.flock(os.open(folder / ALIVE, os.O_RDONLY), fcntl.LOCK_SH)
     lifeline.when_cut(folder, lambda: _end_with_run(folder))
     prepare_process()
-    plan = SavedPlan(paths.PLAN)
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
+    _import_ahead(listener)
     listener.settimeout(IDLE_SECONDS)
+    plan = None
     while True:
         try:
             connection, _ = listener.accept()
         except TimeoutError:
             _rest()
             continue
+        plan = plan or SavedPlan(paths.PLAN)  # it is saved before the first job starts
         if not _serve(connection, plan):
             listener.close()  # first, so that the next client starts a new worker
             os._exit(1)
         with connection, suppress(ConnectionError):
             connection.sendall(b"\n")
+
+
+def _import_ahead(listener: socket.socket) -> None:
+    """Uses the time until the first job comes, in a worker that was started early."""
+    for module in SLOW_IMPORTS:
+        is_wanted, _, _ = select.select([listener], [], [], 0)
+        if is_wanted:
+            return
+        import_module(module)
 
 
 def _serve(connection: socket.socket, plan: SavedPlan) -> bool:

@@ -23,6 +23,7 @@ from circuitaudit.pipeline.order import priorities
 from circuitaudit.pipeline.registry import all_stages, log_pattern, output_patterns
 from circuitaudit.pipeline.run_control import RunControl
 from circuitaudit.pipeline.survey import STALE
+from circuitaudit.pipeline.workers import slots_for
 from circuitaudit.stages.stage import files_in
 
 GROUPS = "small_jobs"
@@ -85,7 +86,6 @@ class Audit:
         return self._makers[output[0]].label
 
     def command(self, wildcards: Any, output: Any, threads: int) -> list[str]:
-        assert self.run.workers
         # A cluster job has only the cores that it asked for.
         cores = self._cores if self._workflow.is_main_process else threads
         return self.run.workers.command(self._makers[output[0]], cores)
@@ -110,8 +110,7 @@ class Audit:
         if job.stage.worker != "model" or not self._is_local:
             return job.resources["threads"]
         # The worker uses every core. Claiming one less lets a table job, or the next job, start.
-        assert self.run.workers
-        return max(1, (self._cores - 1) // self.run.workers.slots(job, self._cores))
+        return max(1, (self._cores - 1) // slots_for(job, self._cores))
 
     def memory(self, wildcards: Any, attempt: int) -> int:
         """It doubles with each retry, as the time does."""
