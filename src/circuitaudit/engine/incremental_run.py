@@ -60,7 +60,9 @@ class IncrementalRun:
 
     def read(self, edit: Edit | None, readout: Readout) -> Output:
         model, norm, parcel = self.model, self.model.final_norm, Parcel(self.model.device)
-        traits = [edit.values.rows, edit.unchanged, *edit.named] if edit else []
+        traits: list[Index | Mask] = []
+        if edit:
+            traits = [edit.values.rows, edit.unchanged, *edit.named]
         grid = Grid(self._valid, self._state.rows, *traits)
         edited = self._edited_pass(edit, grid, readout, parcel)
         # All that follows has a row for each distinct token that is read.

@@ -231,17 +231,22 @@ class Dataset:
         return Fitting(
             model=discovery.setup(),
             prompts=discovery.prompts,
-            start=discovery.means("mean_global"),
+            start=discovery._overall_means(),
             seed=self.study.seed,
             stored=[self.fit(circuit, run, complement).outputs["constants"] for run in runs],
         )
+
+    def _overall_means(self) -> str:
+        means = self.means("mean_global")
+        assert means is not None
+        return means
 
     def fit(self, circuit: str, run: FittedRun, complement: str) -> Job:
         discovery = self._discovery
         stage = Fit(
             model=discovery.setup(),
             prompts=discovery.prompts,
-            start=discovery.means("mean_global"),
+            start=discovery._overall_means(),
             circuit=circuit,
             ablated=run,
             complement="" if run == "knockout" else complement,

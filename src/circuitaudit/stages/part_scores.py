@@ -1,7 +1,7 @@
 """Scores every candidate part on one shard of the discovery rows."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +47,7 @@ class PartScores(Measurement):
             if self.by_prompt:
                 by_prompt.append(scores.astype(np.float32))
         (baseline,) = runner.measure([intact()])
-        stored = {
+        stored: dict[str, NDArray[Any]] = {
             "total": total,
             "by_prompt": np.concatenate(by_prompt),
             "kept": kept,
