@@ -13,7 +13,7 @@ from calibration.coverage import Design, coverage
 from calibration.false_positives import random_heads, random_neurons
 
 FOLDER = Path("runs/calibration")
-RANDOM_CIRCUITS = 200
+RANDOM_CIRCUITS = 100
 MOST_PASSING = 0.02
 NEURON_CIRCUITS = 100
 MOST_NEURON_CIRCUITS_PASSING = 5

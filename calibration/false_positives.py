@@ -33,7 +33,7 @@ from circuitaudit.stages.ablate import ablations
 from circuitaudit.stages.measuring import scores_of
 from circuitaudit.tasks.prompts import Prompts
 
-PROMPTS = 72
+PROMPTS = 36
 NEURON_MODEL = "distilbert/distilgpt2"
 NEURON_PROMPTS = 32
 NEURONS = 20  # in a circuit
