@@ -6,6 +6,7 @@ import numpy as np
 
 from circuitaudit.analysis.estimates import Estimates
 from circuitaudit.criteria.cautions import cautions
+from circuitaudit.criteria.discovery import discovery_cautions
 from circuitaudit.criteria.judge import Judgement, judge_claim
 from circuitaudit.criteria.setup import Setup
 from circuitaudit.methods import compared
@@ -113,4 +114,5 @@ def judged(
         listed.append(row | (columns or {}).get(scope, {}))
     claim = Setup(methods, controls=dict.fromkeys(controls, False), **setup)
     judgement = judge_claim(estimates, frame("contexts", listed), claim)
-    return Card(judgement, cautions(estimates, judgement, claim))
+    found = [*cautions(estimates, judgement, claim), *discovery_cautions(estimates, claim)]
+    return Card(judgement, found)

@@ -122,6 +122,7 @@ def restorations(whole, read):
         ("Makelov", restorations(0.8, 0.399), restorations(0.8, 0.4)),
         ("Makelov", restorations(0.1, 0.0), restorations((0.1, -0.1, 0.3), 0.0)),
         ("errors carry more", changed("error_necessity", 0.901), changed("error_necessity", 0.9)),
+        ("(Jaccard)", changed("stability", 0.499), changed("stability", 0.5)),
         ("an easy baseline", changed("random_push", 0.499), changed("random_push", 0.5)),
         (
             "With frozen norms",
