@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil, isfinite
 
-from circuitaudit.methods import compared
+from circuitaudit.methods import OPTIMAL, compared
 from circuitaudit.report.cells import shown
 from circuitaudit.report.results import ClaimResults
 from circuitaudit.report.step import Step
@@ -66,7 +66,10 @@ def _settle(results: ClaimResults, criterion: str) -> Step:
         return more_prompts(results, advice, ceil(prompts))
     if isfinite(draws) and draws <= limits.DRAWS:
         advice = f"About {counted(ceil(draws), 'random circuit')} would settle {criterion}."
-        return in_claim(results, advice, random_circuits=ceil(draws))
+        keys = {"random_circuits": ceil(draws)}
+        if OPTIMAL in results.methods and draws > results.spec["optimal_random_circuits"]:
+            keys["optimal_random_circuits"] = ceil(draws)
+        return in_claim(results, advice, **keys)
     return Step(f"Report {criterion} as undecided, with its estimate and interval.")
 
 

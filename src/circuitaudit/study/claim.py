@@ -61,7 +61,7 @@ class Claim(Section):
     contrasts: Annotated[list[str], OneOrMore, Distinct] = []
     methods: Annotated[list[Method], OneOrMore, Distinct, Field(min_length=1)] | None = None
     random_circuits: Annotated[Count, Field(le=limits.DRAWS)] = 30
-    optimal_random_circuits: Count = 5  # the most under optimal ablation, where each takes a fit
+    optimal_random_circuits: Count = 10  # the most under optimal ablation, where each takes a fit
     random_prompts: Positive | None = None  # for each draw; by default all
     random_match: Literal["any", "layer"] = "any"
     complement: Literal["auto", "heads", "all"] | None = None
