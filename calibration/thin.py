@@ -32,7 +32,7 @@ CASES = {
         about="One random circuit.",
         claim=claim(random_circuits=1),
         inconclusive=("I1",),
-        summary="about 10 random draws would settle necessity",
+        summary="about 10 random circuits would settle necessity",
     ),
     "task_as_control": Case(
         about="As the control, those of the task's own rows that do not need the circuit.",

@@ -70,14 +70,14 @@ THREE = ["mean", "resample", "zero"]
             {"changes": {"sufficiency": (0.70, 0.6, 0.8)}, "draws": 1},
             "PPppP",
             "Necessity, sufficiency and confound control inconclusive (mean ablation). About 10 "
-            "random draws would settle necessity and confound control; sufficiency sits on its "
+            "random circuits would settle necessity and confound control; sufficiency sits on its "
             "threshold.",
         ),
         (
             {"units": 4, "draws": 5, "methods": ["mean"], "controls": [], "unit": "cluster"},
             "PPupu",
             "Necessity and sufficiency inconclusive. Measured under mean ablation; not tested "
-            "under alternatives. About 10 clusters and 10 random draws would settle necessity; "
+            "under alternatives. About 10 clusters and 10 random circuits would settle necessity; "
             "about 10 clusters would settle sufficiency.",
         ),
     ],

@@ -110,3 +110,16 @@ def test_dataframes_become_files_named_by_their_content(tmp_path, monkeypatch):
     files = [study.tasks[name].file for name in ("task", "control1", "control2")]
     assert files[0] == files[2] != files[1]
     pd.testing.assert_frame_equal(pd.read_json(files[0], lines=True), frame)
+
+
+def test_the_faults_of_a_claim_given_as_flags_name_the_flag_and_each_mend_once(
+    constructed, tmp_path, capsys
+):
+    rows = pd.read_csv(constructed / "asked.csv")[:3]
+    rows["counterfactual"] += " " + rows["answer"].str.strip()
+    rows.to_csv(tmp_path / "longer.csv", index=False)
+    model, task = constructed / "models" / "true", tmp_path / "longer.csv"
+    assert main(["check", f"--model={model}", f"--task={task}", "--circuit=m0"]) == 2
+    lines = capsys.readouterr().err.removeprefix("Error: ").splitlines()
+    assert [line.startswith("--task: ") for line in lines] == [True] * 3
+    assert ["--align" in line for line in lines] == [False, False, True]

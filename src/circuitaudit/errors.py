@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 
 SHOWN_PROBLEMS = 30
 FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), os.strerror(errno.EFBIG))
@@ -18,10 +19,19 @@ class AuditError(Exception):
         self.problems = list(dict.fromkeys(problems))
 
     def __str__(self) -> str:
-        lines = self.problems[:SHOWN_PROBLEMS]
+        lines = _each_mend_once(self.problems[:SHOWN_PROBLEMS])
         if hidden := len(self.problems) - len(lines):
             lines.append(f"... and {hidden} more problems.")
         return "\n".join(lines)
+
+
+def _each_mend_once(problems: list[str]) -> list[str]:
+    """Of problems in a row that end in the same sentence, only the last keeps it."""
+    lines = []
+    for problem, following in zip_longest(problems, problems[1:], fillvalue=""):
+        fault, stop, mend = problem.rpartition(". ")
+        lines.append(f"{fault}." if stop and following.endswith(stop + mend) else problem)
+    return lines
 
 
 class Problems:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 
-from circuitaudit.cli.flags import add_claim_flags, add_study_flags
-from circuitaudit.errors import AuditError, explain
+from circuitaudit.cli.flags import add_claim_flags, add_study_flags, error_line
+from circuitaudit.errors import AuditError
 from circuitaudit.pipeline.launch import BAD_INPUT, INTERRUPTED
 
 STUDY = "a study file (default: study.yaml if there is one here, else the built-in study)"
@@ -108,7 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return import_module(f"circuitaudit.cli.{options.command}").main(options) or 0
     except (AuditError, OSError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
+        print(error_line(error, options), file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes.", file=sys.stderr)

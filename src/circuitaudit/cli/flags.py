@@ -1,13 +1,27 @@
 """The flags that stand for keys of a study, which `run`, `check` and `init` share."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+import re
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import get_args
 
+from circuitaudit.errors import explain
 from circuitaudit.study.proposal import KINDS
 from circuitaudit.study.task import Metric
 
 CE_DELTA = "ce_delta"
 FAITHFULNESS = 0.9
+CLAIM_KEY = re.compile(
+    r"^the study: claims\.[^:]+?\.(model|task|circuit|control)(?:s\[\d+\])?:", re.MULTILINE
+)
+
+
+def error_line(error: Exception, options: Namespace) -> str:
+    """Whoever gave a claim as flags has no study, so its faults are named by flag."""
+    text = explain(error)
+    if getattr(options, "model", None):
+        text = CLAIM_KEY.sub(r"--\1:", text)
+        text = text.replace("--circuit:", "--find:") if options.find else text
+    return f"Error: {text}"
 
 
 def add_study_flags(command: ArgumentParser) -> None:

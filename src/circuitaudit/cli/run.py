@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from circuitaudit.cli.flags import error_line
 from circuitaudit.cli.progress import RunWatcher
 from circuitaudit.cli.studies import study_and_overrides
 from circuitaudit.errors import AuditError
@@ -45,7 +46,7 @@ def main(options: Namespace) -> int:
     if status != BAD_INPUT and not inspecting:
         _print_if_current(options.directory)
     if problems:
-        print(f"Error: {AuditError(*problems)}", file=sys.stderr)
+        print(error_line(AuditError(*problems), options), file=sys.stderr)
     return status
 
 

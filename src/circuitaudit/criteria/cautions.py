@@ -81,7 +81,8 @@ def _random_baseline(estimates: Estimates, judgement: Judgement, setup: Setup) -
     verdict = judgement.verdicts["I1"]
     if verdict.outcome == "fail" and verdict.estimate.value > limits.necessity:
         random = number(estimates.get("random_necessity", setup.primary).value, limits.random)
-        yield f"I1 fails on its baseline alone: random circuits have a necessity of {random}."
+        fails = "leans to fail" if verdict.doubt else "fails"
+        yield f"I1 {fails} on its baseline alone: random circuits have a necessity of {random}."
     p = estimates.get("random_p", setup.primary)
     if p.n >= DRAWS_FOR_P and p.value > SIGNIFICANCE:
         shown = number(p.value, SIGNIFICANCE)

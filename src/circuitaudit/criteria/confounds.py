@@ -72,12 +72,16 @@ def _disagreements(by_method: ByMethod, methods: Sequence[str]) -> Iterator[Faul
         verdicts = [by_method[method][criterion] for method in methods]
         if len({verdict.outcome for verdict in verdicts}) == 1:
             continue
-        each = listed(f"{verdict.outcome} under {verdict.method}" for verdict in verdicts)
+        each = listed(f"{_leaning(verdict)} under {verdict.method}" for verdict in verdicts)
         passes = [verdict.doubt for verdict in verdicts if verdict.outcome == "pass"]
         fails = [verdict.doubt for verdict in verdicts if verdict.outcome == "fail"]
         # An untested verdict is never decisive, so neither is a disagreement with it.
         doubt = of_all([of_any(passes), of_any(fails)]) if passes and fails else Doubt()
         yield f"{criterion} is {each}", doubt
+
+
+def _leaning(verdict: Verdict) -> str:
+    return f"leaning to {verdict.outcome}" if verdict.doubt else verdict.outcome
 
 
 def _range(estimates: Estimates, quantity: str, methods: Sequence[str]) -> str:

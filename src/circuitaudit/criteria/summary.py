@@ -88,7 +88,7 @@ def _what_would_settle(doubts: Mapping[str, Doubt], unit: str) -> str:
 
 def amount_needed(doubt: Doubt, unit: str) -> str:
     """Empty where no count is known."""
-    amounts = {unit: doubt.units, "random draw": doubt.draws}
+    amounts = {unit: doubt.units, "random circuit": doubt.draws}
     return " and ".join(counted(int(count), noun) for noun, count in amounts.items() if count)
 
 

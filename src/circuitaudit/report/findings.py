@@ -33,7 +33,7 @@ def findings(estimates: Estimates, method: str) -> Iterator[str]:
     if largest := _largest(stepping_in):
         yield f"Largest backups, by the rise in their direct effect under knockout: {largest}."
     elif any(not rise.is_missing for rise in backups.values()):
-        yield "No head outside the circuit steps in under knockout."
+        yield "No head steps in as a backup when the circuit is knocked out."
     elif backups:
         yield (
             "Backups are not measured: that needs single-token answers, and module outputs that "

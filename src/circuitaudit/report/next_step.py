@@ -87,7 +87,10 @@ def _not_necessary(results: ClaimResults) -> Step:
             f"Other heads take over, most of all {listed(heads[:NAMED_BACKUPS])}. Add them to the "
             "circuit, and test that on new prompts."
         )
-    return Step("The model does the task without it. Look for the circuit elsewhere.")
+    return Step(
+        "The model does the task without it. To search for one that it needs, use --find in place "
+        "of --circuit, or `propose` as the study's circuit."
+    )
 
 
 def _not_sufficient(results: ClaimResults) -> Step:

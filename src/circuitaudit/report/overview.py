@@ -124,10 +124,15 @@ def _values(results: ClaimResults, criterion: str) -> tuple[str, str]:
 
 def _needs(results: ClaimResults) -> dict[str, str]:
     limits = {name: threshold(limit) for name, limit in results.thresholds.items()}
-    random = number(results.get("random_necessity").value, results.thresholds["random"])
+    random = results.get("random_necessity")
+    chance = number(random.value, results.thresholds["random"])
+    if results.outcome("I1") == "inconclusive":  # it may be this interval that leaves it open
+        chance = shown(random, results.thresholds["random"])
+    empty = number(results.get("empty_sufficiency").value, results.limit("I2"))
+    recovers = f"R >= {limits['sufficiency']} (an empty circuit has {empty})"
     return {
-        "I1": f"> {limits['necessity']}, random ({random}) < {limits['random']}",
-        "I2": f"{'restoration' if results.is_mediator else 'R'} >= {limits['sufficiency']}",
+        "I1": f"> {limits['necessity']}, random ({chance}) < {limits['random']}",
+        "I2": f"restoration >= {limits['sufficiency']}" if results.is_mediator else recovers,
         "I3": f"ratio > {limits['specificity']}, necessity > {limits['necessity']}",
         "I4": "2 of templates, seeds, checkpoints",
         "I5": f"spread <= {limits['method_spread']}, same I1 and I2",

@@ -36,10 +36,9 @@ def layers_grid(results: ClaimResults) -> Grid:
     for _, parts in _largest_first(results).groupby("layer", dropna=False):
         layer = parts["layer"].iloc[0]
         largest = parts["part"].head(NAMED_IN_A_LAYER).tolist()
-        largest += [""] * (NAMED_IN_A_LAYER - len(largest))
         where = "every" if pd.isna(layer) else f"{layer:.0f}"
-        rows.append([where, described(parts["part"]), *largest])
-    return Grid(["Layer", "Parts", "Largest", "Second", "Third"], rows)
+        rows.append([where, described(parts["part"]), ", ".join(largest)])
+    return Grid(["Layer", "Parts", "Largest"], rows)
 
 
 def largest_grid(results: ClaimResults) -> Grid:

@@ -111,7 +111,7 @@ class _Encoder:
                     return []
                 raise AuditError(
                     f"the prompt has {len(tokens)} tokens and its {name} has {len(other)}. Set "
-                    "`align: true` on the task, reword one, or set `drop_unequal: true`."
+                    "`align: true` on the task (--align), reword one, or set `drop_unequal: true`."
                 )
             others.append(other)
         text = row.prompt if isinstance(row.prompt, str) else self.tokenizer.text(bare)
