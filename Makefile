@@ -42,6 +42,8 @@ format: $(TOOLS)
 bench: $(RUNTIME)
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.edges $(EDGES)
+	$(BIN)/python -m benchmarks.parts
+	$(BIN)/python -m benchmarks.discovery
 	$(BIN)/python -m benchmarks.workflow
 
 calibrate: $(RUNTIME)

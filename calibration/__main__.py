@@ -10,7 +10,7 @@ from pathlib import Path
 import circuitaudit
 from calibration import cases, planted, thin
 from calibration.coverage import Design, coverage
-from calibration.false_positives import random_heads, random_neurons
+from calibration.false_positives import NEURONS, random_heads, random_neurons
 
 FOLDER = Path("runs/calibration")
 RANDOM_CIRCUITS = 100
@@ -54,9 +54,9 @@ def heads() -> Iterator[str]:
 
 def neurons() -> Iterator[str]:
     tallies = random_neurons(NEURON_CIRCUITS)
-    for pool, tally in tallies.items():
-        print(f"Of {NEURON_CIRCUITS} random circuits of {pool} neurons: {tally}", flush=True)
-    if tallies["active"]["pass I1"] > MOST_NEURON_CIRCUITS_PASSING:
+    for (pool, size), tally in tallies.items():
+        print(f"Of {NEURON_CIRCUITS} random circuits of {size} {pool} neurons: {tally}", flush=True)
+    if tallies["active", NEURONS]["pass I1"] > MOST_NEURON_CIRCUITS_PASSING:
         yield "too many random circuits of active neurons pass I1"
 
 

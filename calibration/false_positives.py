@@ -1,6 +1,7 @@
 """How often a random circuit passes in a real model."""
 
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,7 @@ from circuitaudit.tasks.prompts import Prompts
 PROMPTS = 36
 NEURON_MODEL = "distilbert/distilgpt2"
 NEURON_PROMPTS = 32
-NEURONS = 20  # in a circuit
+NEURONS, MORE_NEURONS = 20, 100  # in a circuit
 MOST_MOVED = 1000
 END = ("end",)
 DRAWS = 30
@@ -73,8 +74,8 @@ def random_heads(count: int) -> dict[str, int]:
     return {"necessity over 0.10": len(needed), "and R of 0.70": len(enough), "both": both}
 
 
-def random_neurons(count: int) -> dict[str, dict[str, int]]:
-    """Circuits of neurons at the last token, in DistilGPT2 on subject-verb agreement, by pool."""
+def random_neurons(count: int) -> dict[tuple[str, int], dict[str, int]]:
+    """Neurons at the last token, in DistilGPT2 on subject-verb agreement, by pool and size."""
     folder = fetch_description(NEURON_MODEL, None)
     fetch_weights(NEURON_MODEL, folder)
     backend = load_backend("incremental", folder)
@@ -89,11 +90,11 @@ def random_neurons(count: int) -> dict[str, dict[str, int]]:
         "active": np.flatnonzero(_mean_activations(runner) > 0),
     }
     tallies = {}
-    for name, pool in pools.items():
+    for (name, pool), size in product(pools.items(), (NEURONS, MORE_NEURONS)):
         rng = np.random.default_rng(0)
         circuits = []
         for _ in range(count):
-            chosen = rng.choice(pool, NEURONS, replace=False).tolist()
+            chosen = rng.choice(pool, size, replace=False).tolist()
             neurons = [Node.neuron(*divmod(index, shape.mlp_width)) for index in chosen]
             circuits.append(Circuit.of(neuron.at(END) for neuron in neurons))
         passing = []
@@ -102,12 +103,14 @@ def random_neurons(count: int) -> dict[str, dict[str, int]]:
             drawn = [random_circuit(circuit, shape, 0, n, "any", pushes) for n in range(DRAWS)]
             if passes(runner, circuit, drawn, [necessity.judge]):
                 passing.append(circuit)
-        alone = [[Circuit.of([node]) for node in circuit.nodes] for circuit in passing]
-        tallies[name] = {
+        members = {node for circuit in passing for node in circuit.nodes}
+        alone = necessary(runner, [Circuit.of([node]) for node in members])
+        strong = {node for single in alone for node in single.nodes}
+        tallies[name, size] = {
             "pool": len(pool),
             "pass I1": len(passing),
             "and hold a neuron that is necessary alone": sum(
-                bool(necessary(runner, singles)) for singles in alone
+                not strong.isdisjoint(circuit.nodes) for circuit in passing
             ),
         }
     return tallies

@@ -304,7 +304,7 @@ def test_5000_features_are_shown_by_layer_with_the_largest_named_and_linked(tabl
     source = report_html(with_features(tables, 5000))
     text = Page(source).text
     assert len(source) < MB / 4
-    assert "1 1,667 features res1.f4999 res1.f4996 res1.f4993" in text
+    assert "1 1,667 features res1.f4999, res1.f4996, res1.f4993" in text
     assert "The largest 30 parts, of 5,000" in text and "Left out: 4,800 more" in text
     assert '<a href="https://www.neuronpedia.org/toy/1-res/4999">res1.f4999</a>' in source
     assert "The errors' necessity is 0.43 [0.40, 0.50]" in text

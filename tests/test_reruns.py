@@ -21,7 +21,7 @@ CLAIM = {
     "random_circuits": 10,
 }
 PUBLISHING = {"publish", "report", "paper"}
-TABLES = {"estimates", "ce_estimates", "replication", "scorecard", *PUBLISHING}
+TABLES = {"estimates", "ce_estimates", "replication", "discovered", "scorecard", *PUBLISHING}
 MEASURING = {
     "ablate",
     "random_baseline",
@@ -32,6 +32,7 @@ MEASURING = {
     "evidence",
     "verify",
 }
+FROM_ACTIVATIONS = {"activations", "means", *MEASURING, *TABLES} - {"discovered"}
 
 
 @pytest.fixture(scope="module")
@@ -122,14 +123,14 @@ def test_a_new_replica_redoes_no_model_job(folder, constructed):
 
 def test_edited_prompts_or_weights_rerun_all_that_depends_on_them(folder, constructed):
     study, prompts = folder / "study.yaml", folder / "asked.csv"
-    original, dependent = prompts.read_bytes(), {"activations", "means", *MEASURING, *TABLES}
+    original = prompts.read_bytes()
     rows = original.decode().splitlines()
     prompts.write_text("\n".join(rows[:-1] if "test" in rows[-1] else [rows[0], *rows[2:]]))
-    assert rules_in(planned(study)) == {"prompts", *dependent}
+    assert rules_in(planned(study)) == {"prompts", *FROM_ACTIVATIONS}
     prompts.write_bytes(original)
     assert jobs_in(planned(study)) == []
     shutil.copy2(constructed / "models/true_early/model.safetensors", folder / "model")
-    assert rules_in(planned(study)) == dependent
+    assert rules_in(planned(study)) == FROM_ACTIVATIONS
 
 
 @pytest.fixture
@@ -152,8 +153,7 @@ def test_edited_code_reruns_the_stages_that_import_it(folder, code):
         "scorecard",
         *PUBLISHING,
     }
-    everything = {"activations", "means", *MEASURING, *TABLES}
-    assert rerun_after_adding("EDITED = True\n", "engine/node_pass.py") == everything
+    assert rerun_after_adding("EDITED = True\n", "engine/node_pass.py") == FROM_ACTIVATIONS
 
 
 def test_a_planted_engine_fault_stops_the_run_and_publishes_nothing(folder, code):

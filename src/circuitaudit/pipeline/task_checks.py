@@ -12,12 +12,13 @@ NEED_COUNTERFACTUALS = ("mean", "resample")
 
 
 def check_contrast(task: ResolvedTask) -> None:
-    for column, prompts in task.encoded.test.items():
-        if prompts.has_counterfactuals and not prompts.has_contrast:
-            raise AuditError(
-                f"in {task.name}, every '{column}' equals its prompt, so there is no contrast to "
-                "measure. Write counterfactuals that change the answer, or remove the column."
-            )
+    """A further counterfactual may equal the prompt: that is a null control, and gets a caution."""
+    prompts = task.main.prompts
+    if prompts.has_counterfactuals and not prompts.has_contrast:
+        raise AuditError(
+            f"in {task.name}, every counterfactual equals its prompt, so there is no contrast to "
+            "measure. Write counterfactuals that change the answer, or remove the column."
+        )
 
 
 def check_methods(task: ResolvedTask, methods: Sequence[str]) -> None:
