@@ -6,8 +6,7 @@ import yaml
 
 import audits
 from circuitaudit.stages import nodes
-from circuitaudit.storage.tables import Tables
-from commands import ROOT, run
+from commands import ROOT
 
 REFERENCE = ROOT / "tests/reference"
 TOLERANCE = 0.002
@@ -33,10 +32,8 @@ def lean_study(folder, name, backend):
     return audits.write_study(folder, claims, **study | {"engine": {"backend": backend}})
 
 
-@pytest.mark.slow
-def test_gpt2_through_snakemake(tmp_path):
-    run(lean_study(tmp_path, "gpt2", "auto"), timeout=3000)
-    tables = Tables.read(tmp_path / "results")
+def test_gpt2_meets_the_reference_and_its_backups_take_over(tmp_path):
+    tables = audits.audit(lean_study(tmp_path, "gpt2", "auto"))
     assert_met(tables, "gpt2")
     backups = (
         tables.of("name_movers", "estimates").query("quantity == 'backup'").nlargest(3, "estimate")
@@ -45,18 +42,18 @@ def test_gpt2_through_snakemake(tmp_path):
     assert list(backups["estimate"]) == pytest.approx([1.55, 0.57, 0.40], abs=0.006)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        ("gpt2", "incremental"),
-        pytest.param("answers", "incremental", marks=pytest.mark.slow),
-        pytest.param("gpt2", "nnsight", marks=pytest.mark.slow),
-        pytest.param("gpt2", "transformer_lens", marks=pytest.mark.slow),
-        pytest.param("parts", "incremental", marks=pytest.mark.slow),
-        pytest.param("parts", "nnsight", marks=pytest.mark.slow),
-        pytest.param("families", "incremental", marks=pytest.mark.slow),
-        pytest.param("families", "nnsight", marks=pytest.mark.slow),
-        pytest.param("families", "transformer_lens", marks=pytest.mark.slow),
+        ("answers", "incremental"),
+        ("gpt2", "nnsight"),
+        ("gpt2", "transformer_lens"),
+        ("parts", "incremental"),
+        ("parts", "nnsight"),
+        ("families", "incremental"),
+        ("families", "nnsight"),
+        ("families", "transformer_lens"),
     ],
 )
 def test_each_backend_meets_the_reference(tmp_path, monkeypatch, name, backend):
