@@ -1,26 +1,16 @@
 """A circuit's parts, as the published tables name them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 
+from circuitaudit.circuits.parts import KINDS, Edge, Node, part_named
 from circuitaudit.wording import counted, listed
 
-# The first that matches a part's name, without its positions.
-KINDS = {
-    "edge": re.compile(r".*->.*"),
-    "head": re.compile(r"a(?P<layer>\d+)\.h(?P<head>\d+)"),
-    "MLP": re.compile(r"m(?P<layer>\d+)"),
-    "neuron": re.compile(r"m(?P<layer>\d+)\.n\d+"),
-    "feature": re.compile(r".+\.f\d+"),
-    "dictionary error": re.compile(r".+\.error"),
-    "direction": re.compile(r".*"),
-}
+NOUNS = {kind: kind for kind in (Edge.kind, *KINDS)} | {"mlp": "MLP", "error": "dictionary error"}
 
 
 def kind_of(part: str) -> str:
-    unit = part.partition("@")[0]
-    return next(kind for kind, pattern in KINDS.items() if pattern.fullmatch(unit))
+    return NOUNS[part_named(part).kind]
 
 
 def described(parts: Iterable[str]) -> str:
@@ -28,14 +18,12 @@ def described(parts: Iterable[str]) -> str:
     counts = Counter(map(kind_of, parts))
     if not counts:
         return "no parts"
-    return listed(counted(counts[kind], kind) for kind in KINDS if counts[kind])
+    return listed(counted(counts[noun], noun) for noun in NOUNS.values() if counts[noun])
 
 
 def map_cell(part: str, heads: int) -> tuple[int, int] | None:
     """A head's or an MLP's layer and column. The MLPs' column follows the last head's."""
-    unit = part.partition("@")[0]
-    if found := KINDS["head"].fullmatch(unit):
-        return int(found["layer"]), int(found["head"])
-    if found := KINDS["MLP"].fullmatch(unit):
-        return int(found["layer"]), heads
-    return None
+    node = part_named(part)
+    if not isinstance(node, Node) or not node.is_module:
+        return None
+    return node.layer, heads if node.head is None else node.head
