@@ -153,7 +153,11 @@ def test_edited_code_reruns_the_stages_that_import_it(folder, code):
         "scorecard",
         *PUBLISHING,
     }
-    assert rerun_after_adding("EDITED = True\n", "engine/node_pass.py") == FROM_ACTIVATIONS
+    # `discovered` imports the engine through the stage that scores parts.
+    assert rerun_after_adding("EDITED = True\n", "engine/node_pass.py") == {
+        "discovered",
+        *FROM_ACTIVATIONS,
+    }
 
 
 def test_a_planted_engine_fault_stops_the_run_and_publishes_nothing(folder, code):
