@@ -5,13 +5,12 @@ import sys
 from collections import Counter
 from functools import cache
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from circuitaudit.circuits.catalogue import BUILTIN_CIRCUITS, PUBLISHED_MODEL
 from circuitaudit.errors import AuditError
+from circuitaudit.models.hub import fetch_description
 from circuitaudit.models.tokenizer import Tokenizer
 from circuitaudit.models.toy import toy_tokenizer
 from circuitaudit.tasks.builtin import BUILTIN_TASKS, generate, words
@@ -24,7 +23,7 @@ every_task = pytest.mark.parametrize("name", [*SEVEN, "induction_unrepeated"])
 
 @cache
 def folder(model):
-    return Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer*", "special*"]))
+    return fetch_description(model, None)
 
 
 @cache
