@@ -273,6 +273,7 @@ def test_mib_rows(write, parquet):
     chosen = read_task(several, columns={"counterfactual": "symbol_counterfactual"})
     assert rows_of(chosen) == expected
     assert "none of the 3" in faults(write(json.dumps(row | {"answerKey": -1}), "p.jsonl"))[0]
+    assert "`answerKey`" in faults(write(json.dumps(row | {"answerKey": None}), "p.jsonl"))[0]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def flattened(
         for at in nested:
             inner = row.get(at)
             row[at] = inner.get("prompt") if isinstance(inner, dict) else inner
-        with problems.at(record.where):
+        with problems.at(f"{record.where}, `choices` and `answerKey`"):
             if has_choices:
                 choices, key = index["choices"], index["answerkey"]
                 row[key], row[choices] = _answer_and_foils(row.get(choices), row.get(key))
