@@ -1,7 +1,7 @@
 """What an audit is: these tables, from these measurements, on these prompts and models.
 
-It reads from the published tables down to the circuits. Asking for a job plans all that the job
-needs, and two that ask for the same job share it.
+It reads from the published tables down, and `circuits.py` goes on to the circuits. Asking for a job
+plans all that the job needs, and two that ask for the same job share it.
 """
 
 from collections.abc import Sequence
@@ -12,32 +12,20 @@ from typing import Any
 from circuitaudit.analysis.estimates import NO_METHOD
 from circuitaudit.circuits.graph import all_nodes
 from circuitaudit.circuits.parts import Circuit
-from circuitaudit.digest import digest
 from circuitaudit.engine.intervention import CLEAN
 from circuitaudit.jobs.files import SampleFiles
-from circuitaudit.jobs.measuring import Measurement
 from circuitaudit.jobs.setup import Units
 from circuitaudit.jobs.stage import Job, Stage
-from circuitaudit.jobs.trials import TrialStage
 from circuitaudit.methods import CORPUS_METHODS, OPTIMAL, reads_counterfactuals
+from circuitaudit.plan.circuits import ClaimCircuits
 from circuitaudit.plan.datasets import Datasets, PromptsOnModel, draw_ranges
 from circuitaudit.plan.remarks import describe
-from circuitaudit.plan.resolve.checks import candidates_of, needs_gradients, scored_by
 from circuitaudit.plan.resolve.steering import steering_site
 from circuitaudit.plan.resolve.subjects import ResolvedClaim, ResolvedReplica, Subject
 from circuitaudit.plan.resolve.tasks import PromptSet, ResolvedTask
 from circuitaudit.stages.check.dictionary_fit import DictionaryFit
 from circuitaudit.stages.check.embeddings import Embeddings
-from circuitaudit.stages.discover.choose import Choose
 from circuitaudit.stages.discover.fit import FITTED_RUNS
-from circuitaudit.stages.discover.match import Match
-from circuitaudit.stages.discover.part_scores import PartScores, ScoreFiles
-from circuitaudit.stages.discover.propose import Propose
-from circuitaudit.stages.discover.repair import Repair
-from circuitaudit.stages.discover.rival import Rival
-from circuitaudit.stages.discover.search import Search
-from circuitaudit.stages.discover.shortlist import Shortlist
-from circuitaudit.stages.discover.sweep import Sweep
 from circuitaudit.stages.measure.ablate import Ablate
 from circuitaudit.stages.measure.alternative import Alternative
 from circuitaudit.stages.measure.best_dose import BestDose
@@ -53,15 +41,12 @@ from circuitaudit.stages.measure.restore import Restore
 from circuitaudit.stages.measure.shifts import Drawn
 from circuitaudit.stages.measure.specificity import Specificity
 from circuitaudit.stages.measure.steer import Steer
-from circuitaudit.stages.prepare.circuit import GivenCircuit
 from circuitaudit.stages.tables.ce_estimates import CeEstimates, TokenFiles
 from circuitaudit.stages.tables.discovered import AlternativeFiles, Discovered
 from circuitaudit.stages.tables.estimates import ClaimEstimates, ControlFiles
 from circuitaudit.stages.tables.replication import ReplicaFiles, Replication
 from circuitaudit.stages.tables.scorecard import Scorecard
-from circuitaudit.study.claim import SEARCHING_EVIDENCE, STEPS, Proposal
-
-TYPICAL_SIZE = 20  # parts; stands in for a circuit that is yet to be proposed
+from circuitaudit.study.claim import SEARCHING_EVIDENCE
 
 
 class ClaimAudit:
@@ -74,9 +59,10 @@ class ClaimAudit:
         self.primary = claim.methods[0]
         self.datasets = datasets
         self.study = datasets.study
-        self._directions: dict[int, Job] = {}  # by the `id` of the subject that proposes it
+        self.circuits = ClaimCircuits(claim, datasets)
+        self.complement = self.circuits.complement
         self.on_task = self.on(self.subject.task.main)
-        self.circuit = self.circuit_of(self.subject)
+        self.circuit = self.circuits.of(self.subject)
 
     # The tables.
 
@@ -108,7 +94,7 @@ class ClaimAudit:
         """On the claim's own model: its task, its controls and contrasts, and further evidence."""
         claim, task = self.claim, self.subject.task
         tests = self.further_tests
-        detailed = self.circuit_of(self.subject, detailed=bool(set(tests) - {"per_prompt"}))
+        detailed = self.circuits.of(self.subject, detailed=bool(set(tests) - {"per_prompt"}))
         runs = {
             method: [path for shards in self.runs(method) for path in shards]
             for method in claim.methods
@@ -166,7 +152,7 @@ class ClaimAudit:
         """No job for a claim that does nothing on the discovery rows."""
         evidence = self.spec.evidence
         is_proposed = self.spec.circuit.propose is not None
-        direction = self.direction(self.subject)
+        direction = self.circuits.direction(self.subject)
         has_scores = (is_proposed and not direction) or bool({"rivals", "stability"} & {*evidence})
         alternatives = self.alternatives()
         fit_losses = self.fit_losses()
@@ -176,13 +162,15 @@ class ClaimAudit:
         searched = self.subject.task.searched.encoded.discovery_digests
         found_on = self.subject.found_on.after_search(searched)
         stage = Discovered(
-            circuit=self.circuit_of(self.subject, detailed=is_proposed),
+            circuit=self.circuits.of(self.subject, detailed=is_proposed),
             is_proposed=is_proposed,
             found_on=found_on,
-            scores=self.part_scores(self.subject) if has_scores else None,
+            scores=self.circuits.part_scores(self.subject) if has_scores else None,
             sweep=direction.outputs["sweep"] if direction else None,
             alternatives=alternatives,
-            resampled_prompts=self.on_discovery(self.subject).prompts if is_resampled else None,
+            resampled_prompts=self.circuits.on_discovery(self.subject).prompts
+            if is_resampled
+            else None,
             fit_losses=fit_losses,
             map=self.map() if "map" in evidence else None,
             method=self.primary,
@@ -217,10 +205,10 @@ class ClaimAudit:
             on_task.measure(Confounds, self.circuit, method),
         ]
         if method == self.primary:
-            count = min(self.size, len(all_nodes(self.subject.model.shape)))
+            count = min(self.circuits.size, len(all_nodes(self.subject.model.shape)))
             spread = on_task.spread(self.circuit, method)
             most = self.spec.nodes_alone
-            scored = self.circuit_of(self.subject, detailed=most is not None)
+            scored = self.circuits.of(self.subject, detailed=most is not None)
             count = count if most is None else min(count, most)
             settings: dict[str, Any] = {"count": count, "most": most, "spread": spread}
             runs.append(on_task.measure(Nodes, scored, method, **settings))
@@ -306,7 +294,7 @@ class ClaimAudit:
             match=self.spec.random_match,
             spread=self.on_task.spread(self.circuit, self.primary) if is_drawn else None,
             rank=self.spec.circuit.rank,
-            parts=self.size,
+            parts=self.circuits.size,
         )
 
     def token_losses(
@@ -401,7 +389,7 @@ class ClaimAudit:
 
     def replica(self, replica: ResolvedReplica) -> ReplicaFiles:
         subject = replica.subject
-        origin, circuit = self.replica_circuit(replica)
+        origin, circuit = self.circuits.of_replica(replica)
         return ReplicaFiles(
             axis=replica.axis,
             name=replica.spec.name or "",
@@ -424,134 +412,16 @@ class ClaimAudit:
         )
         return self.on_task.add(stage, self.claim.name, self.on_task.shards[0]).outputs["cosines"]
 
-    # The circuits. Those that are found read the discovery rows alone.
-
-    def circuit_of(self, subject: Subject, detailed: bool = False) -> str:
-        """Roles and scores are left out unless asked for, so that editing them reruns little."""
-        if direction := self.direction(subject):
-            return direction.outputs["circuit"]
-        if isinstance(subject.circuit, Proposal):
-            return self.proposal(subject, subject.circuit)["detailed" if detailed else "circuit"]
-        assert subject.circuit is not None
-        return self.given_circuit(subject.circuit, detailed)
-
-    def given_circuit(self, circuit: Circuit, detailed: bool = False) -> str:
-        content = circuit.to_json()
-        if not detailed:
-            content |= {"roles": {}, "scores": {}}
-        stage = GivenCircuit(content_digest=digest(content), content=content)
-        return self.add(stage).outputs["circuit"]
-
-    def no_circuit(self, subject: Subject) -> str:
-        """The file of a circuit with no parts, of the right kind and in the right bases."""
-        return self.given_circuit(subject.example.with_parts([]))
-
-    def replica_circuit(self, replica: ResolvedReplica) -> tuple[str, str | None]:
-        """Where a replica's circuit comes from, and its file if it has one."""
-        subject = replica.subject
-        if subject.circuit is not None:
-            origin = "proposed" if isinstance(subject.circuit, Proposal) else "given"
-            return origin, self.circuit_of(subject)
-        if replica.axis == "checkpoint":
-            return "claim", self.circuit
-        if not self.subject.example.is_of_modules:
-            return "unmatched", None
-        if not subject.task.discovery:
-            return "none", None
-        on_discovery = self.on(subject.task.discovery, subject)
-        stage = Match(
-            model=on_discovery.setup(),
-            prompts=on_discovery.prompts,
-            original=self.on_task.setup(),
-            circuit=self.circuit,
-            window=self.spec.replicas.match_window,
-        )
-        return "matched", on_discovery.add(stage, on_discovery.label).outputs["circuit"]
-
-    def part_scores(self, subject: Subject) -> ScoreFiles:
-        proposal = subject.circuit if isinstance(subject.circuit, Proposal) else None
-        by = scored_by(subject)
-        steps = proposal.steps if proposal else STEPS
-        candidates = candidates_of(subject)
-        shards = self.on_discovery(subject).measure(
-            PartScores,
-            self.no_circuit(subject),
-            self.primary,
-            candidates=candidates,
-            by=by,
-            steps=steps if by == "eap_ig" else None,
-            keeps_correct=subject.task.spec.keep == "correct",
-            by_prompt="stability" in self.spec.evidence,
-        )
-        return ScoreFiles(
-            shards=shards,
-            candidates=candidates,
-            are_necessities=by == "ablation",
-            signed=proposal is not None and proposal.is_signed,
-        )
-
-    def proposal(self, subject: Subject, proposal: Proposal) -> dict[str, str]:
-        """The files of the top parts, or of the fewest that reach a faithfulness."""
-        on_discovery = self.on_discovery(subject)
-        scores = self.part_scores(subject)
-        nothing = self.no_circuit(subject)
-        if proposal.faithfulness is not None:
-            settings = {"scores": scores, "faithfulness": proposal.faithfulness}
-            return self.trials(Search, subject, on_discovery, nothing, settings)
-        stage = Propose(
-            scores=scores, nothing=nothing, top=proposal.top, threshold=proposal.threshold
-        )
-        return self.datasets.jobs.add(stage, on_discovery.label).outputs
-
-    def direction(self, subject: Subject) -> Job | None:
-        """The job that gives a subject's proposed direction. A checkpoint has the claim's."""
-        finder = self.subject if subject.circuit is None else subject
-        proposal = finder.circuit
-        if not (isinstance(proposal, Proposal) and proposal.is_of_a_direction):
-            return None
-        if id(finder) not in self._directions:
-            self._directions[id(finder)] = self.best_of_a_sweep(finder, proposal)
-        return self._directions[id(finder)]
-
-    def best_of_a_sweep(self, subject: Subject, proposal: Proposal) -> Job:
-        shape = subject.model.shape
-        on_discovery = self.datasets.of(*self.searching(subject))
-        nothing = self.no_circuit(subject)
-        settings = {
-            "by": proposal.scored_by,
-            "rank": proposal.rank,
-            "layers": proposal.searched_layers(shape.layers),
-            "everywhere": proposal.everywhere,
-            "other_set": on_discovery.other_set,
-            "seed": self.study.seed,
-        }
-        swept = self.trials(Sweep, subject, on_discovery, nothing, settings)
-        candidates = swept["candidates"]
-        judged = None
-        if subject.task.main.prompts.generation:
-            runs = on_discovery.measure(Shortlist, nothing, self.primary, candidates=candidates)
-            judged = on_discovery.sample({self.primary: runs}, subject.task)
-        stage = Choose(sweep=swept["sweep"], candidates=candidates, judged=judged, shape=shape)
-        return self.datasets.jobs.add(stage, on_discovery.label)
+    # The measurements that go with a search.
 
     def alternatives(self) -> dict[str, AlternativeFiles]:
         """The repaired and the rival circuit, if asked for, with their runs on the test rows."""
         circuits = {}
         if "repair" in self.spec.evidence:
-            circuits["repaired"] = self.repaired_circuit()
+            circuits["repaired"] = self.circuits.repaired()
         if "rivals" in self.spec.evidence:
-            rival = Rival(scores=self.part_scores(self.subject), claimed=self.circuit)
-            circuits["rival"] = self.add(rival).outputs["circuit"]
+            circuits["rival"] = self.circuits.rival()
         return {kind: self.alternative(kind, circuit) for kind, circuit in circuits.items()}
-
-    def repaired_circuit(self) -> str:
-        settings = {
-            "shape": self.subject.model.shape,
-            "threshold": self.study.thresholds.sufficiency,
-            "size": self.size,
-        }
-        on_discovery = self.on_discovery(self.subject, with_gradients=True)
-        return self.trials(Repair, self.subject, on_discovery, self.circuit, settings)["circuit"]
 
     def alternative(self, kind: str, circuit: str) -> AlternativeFiles:
         task = self.subject.task.searched
@@ -568,25 +438,6 @@ class ClaimAudit:
         sample = on_test.sample({self.primary: runs}, task)
         return AlternativeFiles(circuit=circuit, sample=sample)
 
-    def trials(
-        self,
-        kind: type[TrialStage],
-        subject: Subject,
-        on: PromptsOnModel,
-        circuit: str,
-        settings: dict[str, Any],
-    ) -> dict[str, str]:
-        """A job that measures one circuit after another, starting from `circuit`."""
-        stage = kind(
-            model=on.setup(),
-            prompts=on.prompts,
-            shards=on.on_each_shard(Measurement, circuit, self.primary),
-            keeps_correct=subject.task.spec.keep == "correct",
-            complement=self.complement,
-            **settings,
-        )
-        return on.add(stage, on.label).outputs
-
     def map(self) -> SampleFiles:
         """Claims with no links share it. Positions come in their usual order in a prompt."""
         task = self.subject.task.searched
@@ -597,7 +448,7 @@ class ClaimAudit:
             key=lambda name: (sum(row.at([name])[0] + row.at([name])[-1] for row in rows), name),
         )
         on = self.datasets.of(replace(self.subject, units=Units(streams=True)), task.discovery)
-        circuit = self.circuit if self.subject.units.routes else self.given_circuit(Circuit())
+        circuit = self.circuit if self.subject.units.routes else self.circuits.given(Circuit())
         layers = self.subject.model.shape.layers
         runs = on.measure(Map, circuit, CLEAN, positions=positions, layers=layers)
         return on.sample({NO_METHOD: runs}, task)
@@ -615,45 +466,7 @@ class ClaimAudit:
 
     def on(self, prompts: PromptSet, subject: Subject | None = None) -> PromptsOnModel:
         """By default on the claim's own model."""
-        subject = subject or self.subject
-        return self.datasets.of(replace(subject, units=self.units_of(subject)), prompts)
-
-    def units_of(self, subject: Subject) -> Units:
-        """With its proposed direction, if it has one."""
-        if direction := self.direction(subject):
-            return Units(searched=subject.units.searched, found=direction.outputs["circuit"])
-        return subject.units
-
-    def on_discovery(self, subject: Subject, with_gradients: bool = False) -> PromptsOnModel:
-        searcher, rows = self.searching(subject, with_gradients)
-        return self.datasets.of(replace(searcher, units=self.units_of(subject)), rows)
-
-    def searching(
-        self, subject: Subject, with_gradients: bool = False
-    ) -> tuple[Subject, PromptSet]:
-        """Only the project's own forward pass gives gradients, whatever runs the audit."""
-        rows = subject.task.searched.discovery
-        assert rows is not None
-        if with_gradients or needs_gradients(subject):
-            subject = replace(subject, backend="incremental")
-        return subject, rows
-
-    @cached_property
-    def complement(self) -> str:
-        """Settled here, so that a replica's circuit is isolated as the claim's is."""
-        setting = self.spec.complement or "auto"
-        given = self.subject.circuit
-        if isinstance(given, Circuit) and given.is_of_modules:
-            return given.complement(setting).name
-        return setting
-
-    @property
-    def size(self) -> int:
-        """About how many parts the circuit has, for a job's cost."""
-        given = self.subject.circuit
-        if isinstance(given, Proposal) and not given.is_of_a_direction:
-            return given.top or TYPICAL_SIZE
-        return len(self.subject.example.parts)
+        return self.circuits.on(prompts, subject or self.subject)
 
     @property
     def further_tests(self) -> list[str]:
