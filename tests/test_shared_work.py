@@ -203,12 +203,30 @@ def test_ten_times_the_prompts_take_at_most_eleven_times_the_arithmetic(backend_
     assert cost(200) <= 11 * cost(20)
 
 
-def test_attention_in_chunks_is_attention(backend_of, monkeypatch):
-    backend, tokens = (
-        backend_of("gemma3_text"),
-        torch.tensor([START[:20], START[:10] + START[25:35]]),
-    )
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma2", "gpt2"])
+@pytest.mark.parametrize(("chunk", "fused_from"), [(3, 99), (7, 4), (99, 1)])
+def test_attention_in_chunks_or_fused_is_attention(
+    backend_of, monkeypatch, family, chunk, fused_from
+):
+    backend = backend_of(family)
+    tokens = torch.tensor([START[:20], START[:10] + START[25:35]])
     valid = np.ones((2, 20), dtype=bool)
-    expected = backend.record(tokens, valid).at(("mlp", 2))
-    monkeypatch.setattr(forward, "QUERY_CHUNK", 3)
-    assert_allclose(backend.record(tokens, valid).at(("mlp", 2)), expected, atol=1e-4)
+
+    def value_and_gradient():
+        embedded = backend.model.embed(tokens).requires_grad_()
+        last = forward.Forward(backend.model).run(embedded)[:, -1, 0].sum()
+        (gradient,) = torch.autograd.grad(last, embedded)
+        return backend.record(tokens, valid).at(("mlp", 2)), gradient / gradient.abs().max()
+
+    expected = value_and_gradient()
+    monkeypatch.setattr(forward, "QUERY_CHUNK", chunk)
+    monkeypatch.setattr(forward, "FUSED_QUERIES", fused_from)
+    torch.testing.assert_close(value_and_gradient(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("overflowed", [torch.nan, torch.inf])
+def test_fused_attention_hides_no_overflow(backend_of, overflowed):
+    model = backend_of("llama").model
+    embedded = model.embed(torch.arange(forward.FUSED_QUERIES)[None] % tiny.WORDS)
+    embedded[0, 5] = overflowed
+    assert forward.Forward(model).run(embedded)[0, 5:].isnan().all()

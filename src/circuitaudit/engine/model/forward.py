@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from circuitaudit.circuits.bases import KEYS_VALUES
@@ -16,6 +17,7 @@ from circuitaudit.engine.model.layers import ALL, Norm, repeat_heads
 from circuitaudit.engine.model.transformer import Block, Transformer, soft_cap, without_keeping
 
 QUERY_CHUNK = 256  # scores are held for this many positions at a time, so memory stays linear
+FUSED_QUERIES = 64  # from so many, torch's fused attention is the quicker on a CPU
 SCORES, MIXED = "bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd"
 
 # From a block, its queries and its memory (all keys, then all values), the heads' values.
@@ -42,6 +44,8 @@ def attend(block: Block, queries: Tensor, memory: Tensor, start: Tensor | None =
 
 def _attend(block: Block, queries: Tensor, memory: Tensor, start: Tensor | None) -> Tensor:
     sequences, count, heads, width = queries.shape
+    if count >= FUSED_QUERIES and queries.is_cpu and block.attention_cap is None:
+        return _attend_fused(block, queries, memory, start)
     values = _values(memory).transpose(1, 2)
     weights = pattern(block, queries, memory, start)
     weights = weights.reshape(sequences, values.shape[1], -1, weights.shape[-1])
@@ -50,6 +54,20 @@ def _attend(block: Block, queries: Tensor, memory: Tensor, start: Tensor | None)
     if start is not None:
         mixed = mixed + torch.einsum("bgqs,sgd->bgqd", weights[..., :shared], _values(start))
     return mixed.reshape(sequences, heads, count, width).transpose(1, 2).flatten(2)
+
+
+def _attend_fused(block: Block, queries: Tensor, memory: Tensor, start: Tensor | None) -> Tensor:
+    if start is not None:
+        memory = torch.cat([start.expand(len(memory), *start.shape), memory], dim=1)
+    mixed = F.scaled_dot_product_attention(
+        queries.transpose(1, 2),
+        _keys(memory).transpose(1, 2),
+        _values(memory).transpose(1, 2),
+        attn_mask=~_hidden(block, queries.shape[1], memory.shape[1], queries.device),
+        scale=block.attention_scale,
+        enable_gqa=True,
+    )
+    return mixed.transpose(1, 2).flatten(2)
 
 
 def attend_linked(
@@ -98,16 +116,23 @@ def attention_weights(
 ) -> Tensor:
     """From products [B, heads, Q, keys]. `padding`, [B], is how many first keys are no tokens."""
     scores = soft_cap(scores * block.attention_scale, block.attention_cap)
-    positions = torch.arange(scores.shape[-1], device=scores.device)
-    distance = positions[-scores.shape[-2] :, None] - positions
-    hidden = distance < 0
-    if block.window is not None:
-        hidden = hidden | (distance >= block.window)
+    queries, keys = scores.shape[-2:]
+    hidden = _hidden(block, queries, keys, scores.device)
     if padding is not None:
+        positions = torch.arange(keys, device=scores.device)
         hidden = hidden | (positions < padding[:, None, None, None])
     if blocked is not None:
         hidden = hidden | blocked
     return scores.masked_fill(hidden, -math.inf).softmax(-1)
+
+
+def _hidden(block: Block, queries: int, keys: int, device: torch.device) -> Tensor:
+    """[queries, keys]: the keys that come after a query, or before its window."""
+    positions = torch.arange(keys, device=device)
+    asking = positions[-queries:, None]
+    if block.window is None:
+        return positions > asking
+    return (positions > asking) | (positions <= asking - block.window)
 
 
 def _keys(memory: Tensor) -> Tensor:
