@@ -107,6 +107,11 @@ def test_the_first_claim_goes_first_and_one_shard_at_a_time(study):
     assert is_needed == sorted(is_needed, reverse=True) and not all(is_needed)
     shards = [job.stage.activations for job in measurements if job.key in needed]
     assert shards == sorted(shards, key=shards.index) and len(set(shards)) == 2
+    # A shard that is not kept would be computed once before the means, and once after.
+    preparing = [job for job in plan.jobs.values() if job.rule in ("activations", "means")]
+    first = measurements[0]
+    own = [job for job in preparing if job.stage.prompts == first.stage.prompts]
+    assert min(priority[job.key] for job in own) > priority[first.key]
 
 
 def test_allocations_serve_the_same_claims_and_never_wait_for_themselves(study):

@@ -8,6 +8,7 @@ from circuitaudit.jobs.measuring import ModelStage
 from circuitaudit.jobs.stage import Job
 from circuitaudit.plan.plan import Plan
 from circuitaudit.stages.prepare.activations import Activations
+from circuitaudit.stages.prepare.means import Means
 
 SMALL_JOB_MILLISECONDS = 120_000  # on one core, or on its GPU
 MOST_JOBS = 40
@@ -16,22 +17,28 @@ MOST_JOBS = 40
 def priorities(plan: Plan) -> dict[str, int]:
     """By key, the higher the sooner.
 
-    The first claim finishes first. Within a claim, the jobs on one shard run one after another,
-    since the worker keeps the intact run of one shard. Table jobs are short, and go before all.
-    `verify` leads its shard: a fault shows early, and the worker ends with the fast backend loaded.
+    The first claim finishes first. Table jobs are short, and go before all. The worker keeps one
+    shard's intact run, so a set of prompts has its shards and its means made first, and then all
+    the jobs on one shard run one after another. `verify` leads its shard: a fault shows early, and
+    the worker ends with the fast backend loaded.
     """
     claims_of = plan.claims_served()
     place = {key: number for number, key in enumerate(plan.jobs)}
-    shards = {
-        job.outputs["activations"]: place[key]
-        for key, job in plan.jobs.items()
-        if isinstance(job.stage, Activations)
-    }
+    first_places: dict[tuple[str, str], int] = {}  # by model and prompts
+    shards: dict[str, tuple[int, int]] = {}  # by file: its first shard's place, and its own
+    for key, job in plan.jobs.items():
+        if isinstance(job.stage, Activations):
+            prompts = (job.stage.model.identity, job.stage.prompts)
+            first = first_places.setdefault(prompts, place[key])
+            shards[job.outputs["activations"]] = first, place[key]
 
-    def rank(job: Job) -> tuple[bool, int, int, bool]:
-        shard = min((shards[path] for path in job.inputs if path in shards), default=place[job.key])
+    def rank(job: Job) -> tuple[int, ...]:
+        used = [shards[path] for path in (*job.inputs, *job.outputs.values()) if path in shards]
+        prompts, shard = min(used, default=(place[job.key], 0))
         first_claim = min(claims_of[job.key], default=0)
-        return job.stage.worker != "tables", first_claim, shard, job.rule != "verify"
+        is_later = not isinstance(job.stage, Activations | Means)
+        is_slow = job.stage.worker != "tables"
+        return is_slow, first_claim, prompts, is_later, shard, job.rule != "verify"
 
     ordered = sorted(plan.jobs.values(), key=rank)
     return {job.key: len(ordered) - number for number, job in enumerate(ordered)}
