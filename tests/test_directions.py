@@ -207,12 +207,15 @@ def test_the_judge_chooses_and_another_that_agrees_generates_nothing(tmp_path, m
         lines = [f"start filler{number} {colour}{number % 8} relay ask" for number in range(count)]
         (tmp_path / f"{colour}.txt").write_text("\n".join(lines))
 
-    def audit(judge):
+    def audit(judge, directory=None, **engine):
         task = {"file": "red.txt", "against": "green.txt", "generate": 1, "judge": judge}
         claim = CLAIM | proposed() | {"model": "models/planted", "task": "lists"}
-        return audits.audit(audits.write_study(tmp_path, {"c": claim}, tasks={"lists": task}))
+        study = audits.write_study(tmp_path, {"c": claim}, tasks={"lists": task}, engine=engine)
+        return audits.audit(study, directory)
 
+    uncached = audit({"contains": ["red"]}, tmp_path / "uncached", cache_gb=0)
     first = audit({"contains": ["red"]})
+    pd.testing.assert_frame_equal(uncached["estimates"], first["estimates"], check_exact=True)
     sweep = first["sweep"].set_index(["scored_by", "layer", "position"])
     assert sorted(sweep.index) == [(by, at, "end") for by in ("judge", "stand_in") for at in (1, 2)]
     assert sweep.index[sweep["chosen"]].item()[0] == "judge"

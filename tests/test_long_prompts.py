@@ -4,6 +4,8 @@ import json
 import random
 from contextlib import chdir
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ import torch
 import audits
 import tiny
 from circuitaudit.circuits.parts import Circuit, Node
+from circuitaudit.engine import cache
 from circuitaudit.engine.footprint import number_bytes
 from circuitaudit.engine.incremental.backend import IncrementalBackend
 from circuitaudit.engine.intervention import knockout
@@ -27,8 +30,10 @@ from circuitaudit.models.folder import sizes_in_folder
 from circuitaudit.plan.costs import needs_of
 from circuitaudit.plan.resolve.models import FileDigests
 from circuitaudit.plan.resolve.study import resolve
+from circuitaudit.runtime import survey
+from circuitaudit.stages.check.verify import sample_of
 from circuitaudit.study.file import load_study
-from circuitaudit.tasks.prompts import Generation
+from circuitaudit.tasks.prompts import Generation, Prompt, Prompts
 
 TABLE_RULES = (
     "estimates",
@@ -69,6 +74,39 @@ def test_shards_past_the_cache_s_limit_are_computed_again(model_of, tmp_path):
     assert needs_of(plans[0]).cache < needs_of(plans[1]).cache
     changed = plans[0].jobs.keys() - plans[1].jobs.keys()
     assert {plans[0].jobs[key].rule for key in changed} == {"publish", "report", "paper"}
+
+    with chdir(part.parent):  # with the limit raised, the other shard is to be stored as well
+        as_before, raised = map(survey.finished_jobs, plans)
+        (job,) = (plans[1].jobs[key] for key in as_before - raised)
+        survey.clear_the_way(plans[1], raised)
+        assert not Path(job.outputs["activations"]).exists()
+        assert Path(job.outputs["scores"]).exists()
+
+
+@pytest.mark.parametrize("shared", [0, 2])
+def test_one_side_of_a_shard_is_computed_again_alone(backend_of, monkeypatch, shared):
+    """A start that the two sides share has the values of the prompt's pass."""
+    backend, start = backend_of("llama"), (9,) * shared
+    texts = [((*start, first, 3, 4), (*start, first + 4, 3, 4)) for first in (1, 2)]
+    rows = [Prompt(*pair, ((1,),), ((2,),), "all", None, {}) for pair in texts]
+    whole = cache.record(backend, rows, ["prompt", "counterfactual"], 3)
+    counted = Mock(wraps=backend.record)
+    monkeypatch.setattr(backend, "record", counted)
+    again = cache.refilled(cache.emptied(whole), backend, rows, 3, only="counterfactual")
+    assert counted.call_count == (3 if shared else 2)
+    used = whole["rows.counterfactual"]
+    for site, table in cache.tables_of(again).items():
+        assert table[used].equal(whole[cache.name_of(site)][used])
+    with pytest.raises(KeyError):
+        cache.Recording(again, rows, "cpu").places("prompt")
+
+
+def test_fewer_long_prompts_are_verified():
+    def sample(length):
+        row = Prompt((1,) * length, (2,) * length, ((1,),), ((2,),), "all", None, {})
+        return sample_of(Prompts((row,) * 12), (2, 12))
+
+    assert [sample(length) for length in (20, 1000, 4000)] == [[2, 5, 8, 11], [2, 11], [11]]
 
 
 def test_a_job_that_runs_out_of_gpu_memory_halves_its_batch(

@@ -68,6 +68,24 @@ class SiteVectors:
         return self._sent
 
 
+Sink = Callable[[SiteKey, SiteVectors], None]
+
+
+class Recorder:
+    """Gathers what `Backend.record` gives."""
+
+    def __init__(self, rows: Index, sink: Sink | None) -> None:
+        self._tables: dict[SiteKey, Tensor] = {}
+        self.vectors = SiteVectors(self._tables, rows)
+        self._sink = sink
+
+    def add(self, site: SiteKey, table: Tensor) -> None:
+        self._tables[site] = table
+        if self._sink:
+            self._sink(site, self.vectors)
+            del self._tables[site]
+
+
 class Rewrite(Protocol):
     """Changes the vectors at one site, as a function of the live ones.
 
@@ -265,8 +283,13 @@ class Backend(Protocol):
     def scales(self) -> list[SiteKey]:
         """The sites of what its norms divide by."""
 
-    def record(self, tokens: Tensor, valid: Mask, sites: Sequence[SiteKey] = ()) -> SiteVectors:
-        """The intact values at `node_sites`, at `sites`, and wherever else `resume` needs them."""
+    def record(
+        self, tokens: Tensor, valid: Mask, sites: Sequence[SiteKey] = (), sink: Sink | None = None
+    ) -> SiteVectors:
+        """The intact values at `node_sites`, at `sites`, and wherever else `resume` needs them.
+
+        With a `sink`, each site is handed to it as soon as may be, and none is kept.
+        """
 
     def resume(self, tables: SiteTensors, sequences: Sequence[Index]) -> Intact:
         """`sequences` gives the row of `tables` that holds each token's recorded values."""

@@ -4,7 +4,10 @@ A token's state depends only on the text up to it. So each site's table has one 
 distinct start of a text, whichever prompts and counterfactuals share it.
 """
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import get_args
@@ -14,9 +17,16 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from circuitaudit.engine.backend import EMBEDDINGS, Backend, Index, LazySiteTensors, SiteKey
+from circuitaudit.engine.backend import (
+    Backend,
+    Index,
+    LazySiteTensors,
+    SiteKey,
+    SiteVectors,
+)
 from circuitaudit.engine.batch import Batch, cut
 from circuitaudit.engine.intervention import Side
+from circuitaudit.engine.lanes import run_in_lanes
 from circuitaudit.tasks.prompts import Prompt, alignment
 
 Stored = Path | Mapping[str, Tensor]  # a file, or its tensors
@@ -32,9 +42,24 @@ def record(
     sites: Sequence[SiteKey] = (),
 ) -> dict[str, Tensor]:
     """The values of all heads and MLPs, and those at `sites`."""
+    places, passes = _planned(prompts, sides, batch_tokens, backend.shares_tokens)
+    return places | _tables(backend, passes, sites)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    batch: Batch
+    tokens: Index  # into its flattened [B, T]: those that no earlier pass has
+    rows: range  # theirs in the tables
+
+
+def _planned(
+    prompts: Sequence[Prompt], sides: Sequence[Side], batch_tokens: int, shares_tokens: bool
+) -> tuple[dict[str, Tensor], list[_Pass]]:
+    """The places of each side's tokens, and the passes that give their values."""
     starts = Starts()
-    stored: dict[str, Tensor] = {}
-    batches: list[tuple[Batch, Index]] = []
+    by_side: dict[str, Tensor] = {}
+    passes: list[_Pass] = []
     for side in sides:
         all_places: Places = []
         novel: list[tuple[Prompt, Places]] = []  # the rows that add a token
@@ -44,22 +69,35 @@ def record(
             all_places += places
             if len(starts) > known:
                 novel.append((row, places))
-        stored[ROWS + side] = torch.from_numpy(np.concatenate(all_places))
-        batches += _batches(novel, batch_tokens, backend.shares_tokens) if novel else []
+        by_side[ROWS + side] = torch.from_numpy(np.concatenate(all_places))
+        for batch, places_in_batch in _batches(novel, batch_tokens, shares_tokens) if novel else ():
+            written = passes[-1].rows.stop if passes else 0
+            rows, tokens = np.unique(places_in_batch, return_index=True)
+            new = tokens[rows >= written]
+            passes.append(_Pass(batch, new, range(written, written + len(new))))
+    return by_side, passes
 
-    written = 0
-    for batch, places_in_batch in batches:
-        recorded = backend.record(batch.tokens(), batch.valid, sites)
-        rows, tokens = np.unique(places_in_batch, return_index=True)
-        new = torch.from_numpy(tokens[rows >= written]).to(backend.device)
-        for site in recorded.tables:
-            values = recorded.take(site, new)
-            if name_of(site) not in stored:
-                stored[name_of(site)] = values.new_empty(len(starts), *values.shape[1:])
-            stored[name_of(site)][written : written + len(new)] = values
-        written += len(new)
-        del recorded  # before the next batch's are made
-    return stored
+
+def _tables(
+    backend: Backend, passes: Sequence[_Pass], sites: Sequence[SiteKey]
+) -> dict[str, Tensor]:
+    """Only the rows of these passes are written."""
+    tables: dict[str, Tensor] = {}
+    allocating = threading.Lock()  # the lanes share the tables
+
+    def write(rows: range, tokens: Tensor, site: SiteKey, recorded: SiteVectors) -> None:
+        values, name = recorded.take(site, tokens), name_of(site)
+        with allocating:
+            if name not in tables:
+                tables[name] = values.new_empty(passes[-1].rows.stop, *values.shape[1:])
+        tables[name][rows.start : rows.stop] = values
+
+    def run(one: _Pass) -> None:
+        sink = partial(write, one.rows, torch.from_numpy(one.tokens).to(backend.device))
+        backend.record(one.batch.tokens(), one.batch.valid, sites, sink)
+
+    run_in_lanes((partial(run, one) for one in passes), backend)
+    return tables
 
 
 def emptied(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -67,18 +105,27 @@ def emptied(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: each if name.startswith(ROWS) else each[:0] for name, each in stored.items()}
 
 
-def is_emptied(stored: Stored) -> bool:
-    return not len(tensors_of(stored)[name_of(EMBEDDINGS)])
-
-
 def refilled(
-    stored: Stored, backend: Backend, prompts: Sequence[Prompt], batch_tokens: int
+    stored: Stored,
+    backend: Backend,
+    prompts: Sequence[Prompt],
+    batch_tokens: int,
+    only: Side | None = None,
 ) -> dict[str, Tensor]:
-    """What `emptied` was given, on the CPU as a file's tensors are."""
-    left = tensors_of(stored)
-    sides = [side for side in get_args(Side) if ROWS + side in left]
-    tensors = record(backend, prompts, sides, batch_tokens, list(tables_of(left)))
-    return {name: tensors.get(name, tensor).cpu() for name, tensor in left.items()}
+    """What `emptied` was given, on the CPU as a file's tensors are.
+
+    With `only`, the other side has no places, so nothing can read the rows that were skipped.
+    """
+    tensors = dict(tensors_of(stored))
+    sides = [side for side in get_args(Side) if ROWS + side in tensors]
+    _, passes = _planned(prompts, sides, batch_tokens, backend.shares_tokens)
+    if only:
+        used = tensors[ROWS + only].numpy()
+        passes = [one for one in passes if np.isin(one.rows, used).any()]
+        for side in set(sides) - {only}:
+            del tensors[ROWS + side]
+    tensors |= _tables(backend, passes, list(tables_of(tensors)))
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def _batches(

@@ -21,7 +21,8 @@ def cache_bytes_per_token(shape: Shape, dtype: str) -> int:
 
 
 def intact_bytes_per_token(shape: Shape) -> int:
-    return 4 * shape.layers * (shape.width + 2 * shape.heads * shape.head_width)
+    key_heads = shape.heads // shape.heads_per_key
+    return 4 * shape.layers * (shape.width + 2 * key_heads * shape.head_width)
 
 
 def working_bytes(shape: Shape, dtype: str, tokens: int, batch: int, is_library: bool) -> int:

@@ -36,7 +36,8 @@ from circuitaudit.engine.edits.replacements import ReplacementValues
 from circuitaudit.engine.edits.taps import edit_taps, relaid
 from circuitaudit.engine.footprint import CACHED_BATCHES, LANES
 from circuitaudit.engine.intervention import CLEAN, Intervention, Reply, Side
-from circuitaudit.engine.runner import Prepared, Preparing, Runner, run_in_lanes
+from circuitaudit.engine.lanes import run_in_lanes
+from circuitaudit.engine.runner import Prepared, Preparing, Runner
 from circuitaudit.methods import DONORS, METHODS
 from circuitaudit.tasks.prompts import Generation, Prompt, Tokens
 

@@ -1,12 +1,7 @@
-"""Runs a list of interventions on a backend, batch by batch.
-
-On a CPU that beats one pass on all of them: the small steps between matrix products use one core
-anyway, and no core waits at the end of every product for a slower one.
-"""
+"""Runs a list of interventions on a backend, batch by batch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache as memoise
 from functools import cached_property, partial
@@ -26,33 +21,12 @@ from circuitaudit.engine.edits.means import Slots
 from circuitaudit.engine.edits.replacements import Replacement, ReplacementValues
 from circuitaudit.engine.footprint import INTACT_BYTES, LANES, intact_bytes_per_token
 from circuitaudit.engine.intervention import CLEAN, Intervention, Side
+from circuitaudit.engine.lanes import run_in_lanes
 from circuitaudit.engine.outcomes import Outcome, Score, Values
 from circuitaudit.methods import METHODS, OPTIMAL
 from circuitaudit.tasks.prompts import Donors, Prompt, Prompts, Tokens
 
 R = TypeVar("R", bound=Outcome)
-
-
-def lanes_for(backend: Backend) -> int:
-    return LANES if backend.takes_lanes and torch.get_num_threads() % LANES == 0 else 1
-
-
-def run_in_lanes(tasks: Iterable[Callable[[], None]], backend: Backend) -> None:
-    """Each task is let go once it has run, and with it all that only it held."""
-    threads, lanes = torch.get_num_threads(), lanes_for(backend)
-    if lanes == 1:
-        for task in tasks:
-            task()
-        return
-    pool = ThreadPoolExecutor(
-        lanes, initializer=torch.set_num_threads, initargs=(threads // lanes,)
-    )
-    try:
-        for future in [pool.submit(task) for task in tasks]:
-            future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
 
 
 class Prepared:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from safetensors import safe_open
 
 from circuitaudit.analysis.sample import Sample
 from circuitaudit.analysis.scope import SPELLING_FACTOR
@@ -111,3 +112,9 @@ def stored_prompts(path: str) -> Prompts:
 def _parsed_prompts(path: Path) -> Prompts:
     """Once for all the jobs of all shards, or the time would grow with the square of the rows."""
     return from_table(read_table(path)[0])
+
+
+def is_emptied(shard: Path) -> bool:
+    """Whether a shard of activations was past `engine.cache_gb`, and so its tables have no rows."""
+    with safe_open(shard, "np") as file:
+        return any(not file.get_slice(name).get_shape()[0] for name in list(file.keys()))

@@ -15,9 +15,10 @@ from circuitaudit.engine import cache
 from circuitaudit.engine.backend import Backend
 from circuitaudit.engine.device import claim_device
 from circuitaudit.engine.footprint import number_bytes
+from circuitaudit.engine.intervention import Side
 from circuitaudit.engine.load import load_backend
 from circuitaudit.engine.runner import Runner
-from circuitaudit.jobs.files import stored_prompts
+from circuitaudit.jobs.files import is_emptied, stored_prompts
 from circuitaudit.jobs.setup import LOADED_BASES, ModelSetup
 from circuitaudit.jobs.stage import Job, Record
 from circuitaudit.models.folder import sizes_in_folder
@@ -83,17 +84,23 @@ class Resident:
             self._shard = shard
         return self._runner
 
-    def recorded(self, model: ModelSetup, rows: Sequence[Prompt], activations: str) -> cache.Stored:
-        """A shard's values: its file, or past `engine.cache_gb` the same ones, computed again."""
+    def recorded(
+        self, model: ModelSetup, rows: Sequence[Prompt], activations: str, only: Side | None = None
+    ) -> cache.Stored:
+        """A shard's values: its file, or past `engine.cache_gb` the same ones, computed again.
+
+        `only` is the one side that will be read.
+        """
         file = store.verified(activations).absolute()
-        if not cache.is_emptied(file):
+        if not is_emptied(file):
             return file
         self.drop_runner()
-        return cache.refilled(file, self.backend(model), rows, model.batch_tokens)
+        return cache.refilled(file, self.backend(model), rows, model.batch_tokens, only)
 
     def drop_runner(self) -> None:
         """Frees the intact run, for a job that needs the memory and not the run."""
         self._runner = None
+        _release_freed_pages()
 
     def give_up_gpu(self) -> None:
         """For an idle worker: two runs that each held one GPU would wait for the other's."""
@@ -105,15 +112,20 @@ class Resident:
             self._claims.close()
 
     def clear(self) -> None:
-        self.drop_runner()
+        self._runner = None
         if self._backend:
             self._backend = None
             gc.collect()  # a library's model is held in reference cycles
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)  # glibc would keep the freed pages
+            _release_freed_pages()
 
 
 RESIDENT = Resident()
+
+
+def _release_freed_pages() -> None:
+    """glibc would keep them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def run_in_batches_that_fit(job: Job) -> None:

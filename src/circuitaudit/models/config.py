@@ -169,7 +169,7 @@ class Shape:
     context: int
     parallel: bool = False  # attention and MLP read the same residual stream
     gated: bool = False
-    heads_per_key: int = 1  # only for planning memory
+    heads_per_key: int = 1  # only for counting memory
     # These are from a survey, which only a model that our own forward pass lacks has.
     blocks: tuple[SurveyedBlock, ...] = ()
     parameters: int = 0

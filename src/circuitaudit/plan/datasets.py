@@ -21,7 +21,7 @@ from circuitaudit.plan.job_set import JobSet
 from circuitaudit.plan.resolve.models import Model
 from circuitaudit.plan.resolve.subjects import Subject
 from circuitaudit.plan.resolve.tasks import PromptSet, ResolvedTask
-from circuitaudit.stages.check.verify import Verify
+from circuitaudit.stages.check.verify import Verify, sample_of
 from circuitaudit.stages.discover.fit import FITTED_RUNS, TYPICAL_PASSES, Fit, FittedRun
 from circuitaudit.stages.measure.judge import JudgedReplies
 from circuitaudit.stages.measure.random_baseline import RandomBaseline
@@ -424,6 +424,7 @@ class PromptsOnModel:
             checked=self.setup(),
             prompts=self.prompts,
             rows=shard.rows,
+            sample=sample_of(self.prompt_set.prompts, shard.rows),
             activations=self._cache[0].outputs["activations"],
             kinds=sorted(of_edges | example.kinds & {"edge", "head", "mlp", "neuron"}),
             bases=example.named_bases,

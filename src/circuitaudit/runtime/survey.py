@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from circuitaudit.errors import Problems
+from circuitaudit.jobs.files import is_emptied
 from circuitaudit.jobs.stage import Job, files_in
 from circuitaudit.models.folder import weight_files
 from circuitaudit.plan.keys import check_unchanged
@@ -15,6 +16,7 @@ from circuitaudit.plan.plan import PARTIAL, Plan
 from circuitaudit.runtime import launch
 from circuitaudit.runtime.job_log import failure_in
 from circuitaudit.runtime.last_run import saved_plan
+from circuitaudit.stages.prepare.activations import Activations
 from circuitaudit.stages.prepare.fetch import Fetch
 from circuitaudit.stages.tables.publish import Publish
 from circuitaudit.storage import paths, store
@@ -28,7 +30,8 @@ def finished_jobs(plan: Plan) -> set[str]:
 
 
 def is_finished(job: Job) -> bool:
-    return all(_is_sound(job, Path(path)) for path in job.outputs.values())
+    outputs = map(Path, job.outputs.values())
+    return all(_is_sound(job, path) and not _is_now_kept(job, path) for path in outputs)
 
 
 def clear_the_way(plan: Plan, finished: set[str]) -> None:
@@ -45,7 +48,9 @@ def clear_the_way(plan: Plan, finished: set[str]) -> None:
             continue
         for path in map(Path, job.outputs.values()):
             with problems.at():
-                if _is_damaged(job, path):
+                if _is_now_kept(job, path):
+                    store.discard(path)
+                elif _is_damaged(job, path):
                     store.discard(path)
                     launch.note(f"{path} is damaged, and is rebuilt if needed.")
                 elif job.rule in paths.PUBLISHED:
@@ -55,6 +60,13 @@ def clear_the_way(plan: Plan, finished: set[str]) -> None:
     problems.raise_any()
     if stale:
         _mark_stale([path for path in stale if path.exists()])
+
+
+def _is_now_kept(job: Job, path: Path) -> bool:
+    """Whether it is a shard that the cache had no room for, and now has."""
+    if not (isinstance(job.stage, Activations) and job.stage.is_kept):
+        return False
+    return path == Path(job.outputs["activations"]) and _is_sound(job, path) and is_emptied(path)
 
 
 def _is_damaged(job: Job, path: Path) -> bool:

@@ -87,7 +87,12 @@ def means(stored: cache.Stored, slots: Slots, rows: Sequence[Prompt], device: st
     renumbered = [[np.searchsorted(used, sequence) for sequence in row] for row in places]
     whole = cache.tables_of(cache.tensors_of(stored))
     index = torch.from_numpy(used).to(next(iter(whole.values())).device)
-    tables = LazySiteTensors(whole, lambda site: whole[site].index_select(0, index).to(device))
+
+    def table(site: SiteKey) -> Tensor:
+        uses_all = len(used) == len(whole[site])
+        return (whole[site] if uses_all else whole[site].index_select(0, index)).to(device)
+
+    tables = LazySiteTensors(whole, table)
     in_reply = int(np.searchsorted(used, slots.in_reply or 0))
     return Replacement(tables, renumbered, [slots.unchanged(row) for row in rows], in_reply)
 

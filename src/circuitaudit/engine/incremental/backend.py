@@ -19,6 +19,8 @@ from circuitaudit.engine.backend import (
     Output,
     PostNorm,
     Readout,
+    Recorder,
+    Sink,
     SiteKey,
     SiteTensors,
     SiteVectors,
@@ -334,23 +336,25 @@ class IncrementalBackend:
         self.scales = [*self._block_scales, model.final_norm.site]
 
     @torch.no_grad()
-    def record(self, tokens: Tensor, valid: Mask, sites: Sequence[SiteKey] = ()) -> SiteVectors:
+    def record(
+        self, tokens: Tensor, valid: Mask, sites: Sequence[SiteKey] = (), sink: Sink | None = None
+    ) -> SiteVectors:
         model, parcel = self.model, Parcel(self.device)
-        tables: dict[SiteKey, Tensor] = {}
+        grid = SharedStarts(valid, tokens.numpy())
+        distinct = grid.distinct(valid)
+        recorder = Recorder(np.where(valid, np.searchsorted(distinct, grid.original), 0), sink)
 
         def keep(site: SiteKey, value: Tensor) -> Tensor:
-            tables[site] = value.to(model.dtype) if site[0] in NARROW_KINDS else value
+            recorder.add(site, value.to(model.dtype) if site[0] in NARROW_KINDS else value)
             return value
 
         kept = [*node_sites(self.shape), *self._block_scales, *sites]
         taps: dict[SiteKey, Tap] = {site: partial(keep, site) for site in kept}
-        grid = SharedStarts(valid, tokens.numpy())
-        distinct = grid.distinct(valid)
         attention = PackedAttention(grid, distinct, distinct, None, parcel)
         ids = parcel.add(tokens.numpy().ravel()[distinct])
         positions = parcel.add(distinct % grid.length)
         Forward(model, taps, attention, positions()).run(model.embed(ids(), positions()))
-        return SiteVectors(tables, np.where(valid, np.searchsorted(distinct, grid.original), 0))
+        return recorder.vectors
 
     @torch.no_grad()
     def resume(self, tables: SiteTensors, sequences: Sequence[Index]) -> IncrementalIntact:

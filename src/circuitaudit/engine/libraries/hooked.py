@@ -25,6 +25,8 @@ from circuitaudit.engine.backend import (
     Opening,
     Output,
     Readout,
+    Recorder,
+    Sink,
     SiteKey,
     SiteTensors,
     SiteVectors,
@@ -33,6 +35,7 @@ from circuitaudit.engine.backend import (
     node_sites,
 )
 from circuitaudit.engine.edits.taps import fixed_taps, relaid, stacked_taps
+from circuitaudit.engine.footprint import UNEMBED_ROWS
 from circuitaudit.engine.model.forward import QUERY_CHUNK
 from circuitaudit.engine.model.transformer import soft_cap
 from circuitaudit.engine.model.weights import Lora
@@ -316,8 +319,14 @@ class HookedBackend(ABC):
         difference = (found.float() - expected).norm()
         return bool(difference <= 10 * TOLERANCES[self.dtype] * expected.norm())
 
-    def record(self, tokens: Tensor, valid: Mask, sites: Sequence[SiteKey] = ()) -> SiteVectors:
-        return record(self, tokens, valid, sites)
+    def record(
+        self, tokens: Tensor, valid: Mask, sites: Sequence[SiteKey] = (), sink: Sink | None = None
+    ) -> SiteVectors:
+        recorder = Recorder(np.arange(valid.size).reshape(valid.shape), sink)
+        _, seen = self.forward(tokens, {}, [*node_sites(self.shape), *sites])
+        for site in list(seen):
+            recorder.add(site, seen.pop(site).flatten(0, 1))
+        return recorder.vectors
 
     def resume(self, tables: SiteTensors, sequences: Sequence[Index]) -> "HookedIntact":
         return HookedIntact(self)
@@ -386,14 +395,6 @@ def unchanged(value: Tensor) -> Tensor:
     return value
 
 
-def record(
-    backend: "HookedBackend", tokens: Tensor, valid: Mask, sites: Sequence[SiteKey]
-) -> SiteVectors:
-    _, seen = backend.forward(tokens, {}, [*node_sites(backend.shape), *sites])
-    tables = {site: value.flatten(0, 1) for site, value in seen.items()}
-    return SiteVectors(tables, np.arange(valid.size).reshape(valid.shape))
-
-
 class HookedIntact:
     """A library runs the whole model for every edit, so nothing is kept."""
 
@@ -419,15 +420,25 @@ class HookedRun:
         taps = backend.taps_of([edit], self._scales if edit.frozen_norms else None) if edit else {}
         last, links = int(length - position.min()), edit.links if edit else None
         logits, seen = backend.forward(self.tokens, taps, keep, last, links)
-        values = logits[sequence, position - length].float()
-        if readout.normalised:
-            values = values.log_softmax(-1)
-        if readout.picks:
-            values = values[readout.picks]
+        values = _read_out(logits, sequence, position - length, readout)
         if not readout.heads:
             return Output(values)
         heads = torch.stack([seen[site][sequence, position] for site in keep], 1)
         return Output(values, heads, self._scales[backend.scales[-1]][sequence, position].float())
+
+
+def _read_out(logits: Tensor, sequence: Index, position: Index, readout: Readout) -> Tensor:
+    """Where a few logits are picked, no copy is made of them all."""
+    if not readout.picks:
+        values = logits[sequence, position].float()
+        return values.log_softmax(-1) if readout.normalised else values
+    tokens, ids = readout.picks
+    values = logits[sequence[tokens], position[tokens], ids].float()
+    if not readout.normalised:
+        return values
+    parts = (slice(first, first + UNEMBED_ROWS) for first in range(0, len(sequence), UNEMBED_ROWS))
+    normalisers = [logits[sequence[part], position[part]].float().logsumexp(-1) for part in parts]
+    return values - torch.cat(normalisers)[tokens]
 
 
 class HookedReading:

@@ -59,6 +59,7 @@ REPLY_CE = "reply_ce"
 # Runs of one kind round alike, so they pool their few rows. All others are the task's scores.
 KINDS = {FROZEN: "frozen", "backup": "backup"} | dict.fromkeys([*LOSSES, REPLY_CE], "loss")
 SAMPLE_ROWS = 4
+SAMPLE_TOKENS = 2048  # fewer rows are taken where they would hold more
 REPLY_ROWS, REPLY_TOKENS = 2, 8  # each token gives a number, as a row does elsewhere
 PROBED_UNITS = 512  # of a dictionary, or of a layer's neurons
 PROBED_ENDS = 24  # the heads and MLPs that a probe's edges join
@@ -115,11 +116,21 @@ def _largest_difference(first: Values, second: Values) -> float:
     return float(np.abs(first[both] - second[both]).max(initial=0.0))
 
 
+def sample_of(prompts: Prompts, rows: tuple[int, int]) -> list[int]:
+    """Spread over a shard. Its last row is always taken, since it lies deepest in the tables."""
+    start, stop = rows
+    longest = max(len(row.tokens) for row in prompts.rows[start:stop])
+    most = REPLY_ROWS if prompts.generation else SAMPLE_ROWS
+    count = min(most, SAMPLE_TOKENS // longest)
+    return sorted({*np.linspace(start, stop - 1, count).astype(int).tolist()[:-1], stop - 1})
+
+
 class Verify(ModelStage):
     outputs = {"differences": "measurements/verify/{key}.parquet"}
 
     checked: ModelSetup  # `model` is the library's
     rows: tuple[int, int]
+    sample: list[int]  # those of them that are compared
     activations: File
     kinds: list[str]  # of those that need no basis
     bases: list[Basis]
@@ -137,7 +148,7 @@ class Verify(ModelStage):
         return 20
 
     def share_of_rows(self) -> float:
-        return min(1, SAMPLE_ROWS / len(range(*self.rows)))
+        return len(self.sample) / len(range(*self.rows))
 
     def check_unchanged(self) -> None:
         super().check_unchanged()
@@ -217,7 +228,7 @@ class Verify(ModelStage):
                 runner
             )
         on_shard = RESIDENT.runner(self.checked, self.prompts, self.rows, self.activations)
-        rows = [row - self.rows[0] for row in self._sample]
+        rows = [row - self.rows[0] for row in self.sample]
         planned = self._runs(on_shard)
         on_sample = {name: replace(run, rows=frozenset(rows)) for name, run in planned.items()}
         scores = scores_of(self._prepared(on_shard), on_sample)
@@ -244,19 +255,13 @@ class Verify(ModelStage):
             by_margin = replace(runner, prompts=replace(runner.prompts, metric=margin))
             return Repeated(values, scores_of(by_margin, planned))
 
-    @property
-    def _sample(self) -> list[int]:
-        start, stop = self.rows
-        count = REPLY_ROWS if stored_prompts(self.prompts).generation else SAMPLE_ROWS
-        return np.unique(np.linspace(start, stop - 1, count).astype(int)).tolist()
-
     def _sample_runner(self, backend: "Backend") -> "Runner":
         """On activations that the backend records itself."""
         from circuitaudit.engine import cache
         from circuitaudit.engine.runner import Runner
 
         prompts = stored_prompts(self.prompts)
-        rows = [prompts.rows[index] for index in self._sample]
+        rows = [prompts.rows[index] for index in self.sample]
         sites = self.units.sites(backend.shape)
         recorded = cache.record(
             backend, rows, ["prompt", "counterfactual"], self.model.batch_tokens, sites
@@ -315,7 +320,7 @@ class Verify(ModelStage):
 
     def _other_outcomes(self, runner: "Runner") -> dict[str, Values]:
         probe = self._probe(runner.backend.shape, runner.prompts)
-        losses = token_losses(runner, probe.everywhere, self.method, self._sample)
+        losses = token_losses(runner, probe.everywhere, self.method, self.sample)
         values = {loss: losses[loss].to_numpy() for loss in LOSSES}
         if self.has_scores and (changes := backups(runner, probe, self.method)):
             values["backup"] = np.concatenate(list(changes.values()))

@@ -1,6 +1,6 @@
 """Fits a direction at each block's input, and measures each on the discovery rows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -75,16 +75,10 @@ class Sweep(TrialStage):
         return 2 * len(self.layers) * (1 + DAS_PASSES * (self.by == "das"))
 
     def run(self, job: Job) -> None:
-        from circuitaudit.engine.cache import Recording
-
-        texts = stored_prompts(self.prompts).other_set.rows
         sweeper = Sweeper(
             prompts=read_cached(self.prompts),
             runners=partial(self.runners, job),
-            other_set=[
-                Recording(store.verified(path), texts[start:stop], "cpu")
-                for start, stop, path in self.other_set
-            ],
+            other_set=self._recordings_of_other_set(),
             method=self.method,
             by=self.by,
             rank=self.rank,
@@ -96,6 +90,15 @@ class Sweep(TrialStage):
         job.write_json("candidates", [each.model_dump() for each in ranked[:SHORTLIST]])
         job.write_tables(sweep=table)
 
+    def _recordings_of_other_set(self) -> Iterator["Recording"]:
+        from circuitaudit.engine.cache import Recording
+        from circuitaudit.jobs.resident import RESIDENT
+
+        texts = stored_prompts(self.prompts).other_set.rows
+        for start, stop, path in self.other_set:
+            rows = texts[start:stop]
+            yield Recording(RESIDENT.recorded(self.model, rows, path, "prompt"), rows, "cpu")
+
 
 @dataclass(frozen=True)
 class Sweeper:
@@ -103,7 +106,7 @@ class Sweeper:
 
     prompts: pd.DataFrame
     runners: Callable[[], Iterable[Kept]]
-    other_set: Sequence["Recording"]
+    other_set: Iterable["Recording"]  # read once
     method: str
     by: str
     rank: int
@@ -166,11 +169,14 @@ class Sweeper:
         from circuitaudit.engine.directions import mean_difference, probe, vectors_at
 
         fit = probe if self.by == "probe" else mean_difference
+        others: dict[LayerAndPosition, list[Tensor]] = {place: [] for place in pairs.vectors}
+        for shard in self.other_set:
+            for (layer, position), vectors in others.items():
+                vectors.append(vectors_at(shard, "prompt", Site("stream", layer), position))
+            del shard  # the next may have to be computed
         fitted = {}
-        for (layer, position), (prompts, counterfactuals) in pairs.vectors.items():
-            site = Site("stream", layer)
-            others = [vectors_at(shard, "prompt", site, position) for shard in self.other_set]
-            fitted[layer, position] = fit(prompts, torch.cat(others or [counterfactuals]))
+        for place, (prompts, counterfactuals) in pairs.vectors.items():
+            fitted[place] = fit(prompts, torch.cat(others[place] or [counterfactuals]))
         return {place: found for place, found in fitted.items() if found is not None}
 
     def _das(self, pairs: "_Pairs") -> dict[LayerAndPosition, "Tensor"]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from circuitaudit.engine.intervention import Side
 from circuitaudit.jobs.files import stored_prompts
 from circuitaudit.jobs.setup import ModelSetup, Units
 from circuitaudit.jobs.stage import File, Job, Stage
@@ -28,22 +29,27 @@ class Means(Stage):
     def run(self, job: Job) -> None:
         from safetensors.torch import save_file
 
-        from circuitaudit.engine.edits.means import compute_means
+        from circuitaudit.engine.edits.means import Slots, compute_means
         from circuitaudit.engine.edits.replacements import averaged_features
         from circuitaudit.jobs.resident import RESIDENT
 
         prompts = stored_prompts(self.prompts)
 
-        def shard(rows: Sequence[Prompt], path: str) -> tuple[Sequence[Prompt], "Stored"]:
-            return rows, RESIDENT.recorded(self.model, rows, path)
+        def shard(
+            rows: Sequence[Prompt], path: str, side: Side
+        ) -> tuple[Sequence[Prompt], "Stored"]:
+            return rows, RESIDENT.recorded(self.model, rows, path, side)
 
+        averaged = Slots(prompts, self.method).side
         shards = (
-            shard(prompts.rows[start:stop], path)
+            shard(prompts.rows[start:stop], path, averaged)
             for (start, stop), path in zip(self.shards, self.activations, strict=True)
         )
         codes = averaged_features(self.dictionaries.coders("cpu").values())
         others = prompts.other_set.rows
-        other_set = (shard(others[start:stop], path) for start, stop, path in self.other_set)
+        other_set = (
+            shard(others[start:stop], path, "prompt") for start, stop, path in self.other_set
+        )
         replies = self._read_in_replies()
         means = compute_means(prompts, self.method, shards, codes, replies, other_set)
         with job.writing("means") as partial:
