@@ -10,6 +10,7 @@ import csv
 import json
 import multiprocessing
 import random
+import re
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -61,6 +62,10 @@ def compare_caches(folder: Path, options: argparse.Namespace) -> None:
         measured = measure({"claims": {"claim": claim}, "engine": engine}, run)
         kept = sum(file.stat().st_size for file in run.glob("results/activations/shards/*"))
         print(f"cache_gb {limit}: {measured}, {kept / 1024**3:.2f} GB of shards", flush=True)
+        # A shared machine drifts between two runs, and this share of one run does not.
+        logs = "".join(log.read_text() for log in run.glob("results/logs/**/*.log"))
+        again = list(map(float, re.findall(r"again, in ([\d.]+) s", logs)))
+        print(f"  {len(again)} shards were computed again, in {sum(again):.0f} s.", flush=True)
         estimates.append(pd.read_parquet(run / "results" / "estimates.parquet"))
     for other in estimates[1:]:
         pd.testing.assert_frame_equal(other, estimates[0], check_exact=True)

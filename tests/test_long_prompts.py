@@ -2,6 +2,7 @@
 
 import json
 import random
+import weakref
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -46,11 +47,11 @@ TABLE_RULES = (
 )
 
 
-def study_in(folder, model, **engine):
+def study_in(folder, model, changes=(), **engine):
     folder.mkdir(exist_ok=True)
     tiny.write_csv(folder / "rows.csv", tiny.prompt_rows(8))
     claim = {"model": str(model), "task": "rows.csv", "circuit": ["a1.h1", "m0.n1"]}
-    claim |= {"methods": ["mean"], "random_circuits": 1}
+    claim |= {"methods": ["mean"], "random_circuits": 1} | dict(changes)
     return audits.write_study(folder, {"claim": claim}, engine={"shard_tokens": 20} | engine)
 
 
@@ -101,6 +102,33 @@ def test_one_side_of_a_shard_is_computed_again_alone(backend_of, monkeypatch, sh
         cache.Recording(again, rows, "cpu").places("prompt")
 
 
+@pytest.mark.parametrize(
+    "claim",
+    [
+        {
+            "circuit": {"propose": {"parts": "direction", "everywhere": True}},
+            "steer": {"doses": [1]},
+        },
+        {"circuit": ["a1.h1"], "evidence": ["repair"]},
+    ],
+)
+def test_one_shard_is_let_go_before_the_next_is_computed(model_of, tmp_path, monkeypatch, claim):
+    refilled, earlier = cache.refilled, []
+
+    def alone(*arguments):
+        assert not any(table() is not None for table in earlier)
+        tensors = refilled(*arguments)
+        earlier.append(weakref.ref(tensors["embeddings.0"]))
+        return tensors
+
+    monkeypatch.setattr(cache, "refilled", alone)
+    study = study_in(tmp_path, model_of("llama"), claim, cache_gb=0, shard_tokens=5)
+    (job,) = (
+        job for job in audits.run_jobs(study, skip=TABLE_RULES) if job.rule in ("sweep", "repair")
+    )
+    assert len(job.stage.shards) > 1 and earlier
+
+
 def test_fewer_long_prompts_are_verified():
     def sample(length):
         row = Prompt((1,) * length, (2,) * length, ((1,),), ((2,),), "all", None, {})
@@ -132,6 +160,20 @@ def test_a_job_that_runs_out_of_gpu_memory_halves_its_batch(
         room = 0
         with pytest.raises(torch.OutOfMemoryError):
             run_in_batches_that_fit(jobs["activations"])
+
+
+def test_a_search_halves_the_batch_of_each_of_its_shards(model_of, tmp_path, monkeypatch):
+    def run(stage, job):
+        batches.append({shard.model.batch_tokens for shard in stage.shards})
+        if len(batches) == 1:
+            raise torch.OutOfMemoryError
+
+    batches = []
+    study = study_in(tmp_path, model_of("llama"), {"circuit": ["a1.h1"], "evidence": ["repair"]})
+    (job,) = (job for job in audits.plan_of(study).jobs.values() if job.rule == "repair")
+    monkeypatch.setattr(type(job), "run", lambda job: run(job.stage, job))
+    run_in_batches_that_fit(job)
+    assert batches == [{1536}, {768}]
 
 
 def test_a_backward_pass_keeps_no_pattern_and_no_float32_unembedding(model_of, monkeypatch):

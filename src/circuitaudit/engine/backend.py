@@ -60,6 +60,8 @@ class SiteVectors:
     def at(self, site: SiteKey) -> Tensor:
         """[B, T, the site's width]."""
         table = self.tables[site]
+        if len(table) == 1:  # on a GPU, a gather's gradient is summed in no fixed order
+            return table.repeat(*self.rows.shape, 1)
         return table.index_select(0, self._rows_beside(table)).unflatten(0, self.rows.shape)
 
     def _rows_beside(self, table: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from circuitaudit.engine.intervention import CLEAN, Intervention, Side
 from circuitaudit.engine.lanes import run_in_lanes
 from circuitaudit.engine.outcomes import Outcome, Score, Values
 from circuitaudit.methods import METHODS, OPTIMAL
-from circuitaudit.tasks.prompts import Donors, Prompt, Prompts, Tokens
+from circuitaudit.tasks.prompts import Donors, Prompt, Prompts, Tokens, unshared_sizes
 
 R = TypeVar("R", bound=Outcome)
 
@@ -247,13 +247,17 @@ class Runner:
     def _donors(self) -> Donors:
         return Donors(self.prompts, self.seed)
 
+    @property
+    def _intact_tokens(self) -> int:
+        fitting = self.intact_bytes // intact_bytes_per_token(self.backend.shape)
+        return max(fitting, self.batch_tokens)
+
     @cached_property
     def _spans(self) -> list[range]:
-        shape, every = self.backend.shape, range(len(self.rows))
+        every = range(len(self.rows))
         if not self.backend.shares_tokens:
             return [every]  # a library keeps nothing of the intact run
-        tokens = max(self.intact_bytes // intact_bytes_per_token(shape), self.batch_tokens)
-        return [every[part] for part in cut(self.rows, tokens, shares_tokens=True)]
+        return [every[part] for part in cut(self.rows, self._intact_tokens, shares_tokens=True)]
 
     def _batches(self, span: range, side: Side, chosen: frozenset[int] | None) -> list[list[int]]:
         rows = [row for row in span if chosen is None or row in chosen]
@@ -276,6 +280,8 @@ class Runner:
             return self.backend.resume(self.recording.tables, sequences)
 
         if side == "counterfactual":
+            if 2 * sum(unshared_sizes(self._rows_of(span))) > self._intact_tokens:
+                self._kept.intact.clear()  # there is no room for both
             return resumed()  # few jobs run on it
         if span not in self._kept.intact:
             self._kept.intact.clear()

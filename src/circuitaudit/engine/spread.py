@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -43,7 +44,8 @@ def measure_spread(shards: Shards, circuit: Circuit, method: str) -> dict[str, T
     }
     squares = {key: _Mean() for key in units}
     readings = defaultdict[str, list[Tensor]](list)
-    for runner in shards():
+
+    def add(runner: Runner) -> Runner:
         for node in directions if runner.prompts.has_counterfactuals else ():
             readings[coordinates_key(node)].append(coordinates(runner, node))
         for prepared in runner.prepared():
@@ -55,6 +57,9 @@ def measure_spread(shards: Shards, circuit: Circuit, method: str) -> dict[str, T
                         squares[key].add(moved.square())
             for moments in directions.values():
                 moments.add(prepared, method)
+        return replace(runner, activations={})
+
+    *_, runner = map(add, shards())  # a loop would hold one shard while the next is made
     spread = {key: _pushes(runner, node, squares[key].mean.sqrt()) for key, node in units.items()}
     for node, moments in directions.items():
         claimed = runner.coders[node.basis]
@@ -126,6 +131,7 @@ def _site_weights(shards: Shards, node: Node, sites: Sequence[SiteKey]) -> dict[
             _, later = _first_and_later(prepared, node)
             for site in sites:
                 squares[site].add(intact.take(site, later).float().square().sum(1))
+        del runner, prepared, intact  # the next shard may have to be computed
     norms = {site: float(square.mean.sqrt()) for site, square in squares.items()}
     typical = sum(norms.values()) / len(norms)
     return {site: typical / norm if norm else 1.0 for site, norm in norms.items()}

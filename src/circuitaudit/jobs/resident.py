@@ -3,11 +3,12 @@
 import ctypes
 import gc
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import torch
 
@@ -25,7 +26,6 @@ from circuitaudit.models.folder import sizes_in_folder
 from circuitaudit.storage import store
 from circuitaudit.tasks.prompts import Prompt
 
-R = TypeVar("R", bound=Record)
 SMALLEST_BATCH = 64  # in tokens
 
 
@@ -95,7 +95,12 @@ class Resident:
         if not is_emptied(file):
             return file
         self.drop_runner()
-        return cache.refilled(file, self.backend(model), rows, model.batch_tokens, only)
+        backend = self.backend(model)
+        start = time.perf_counter()
+        tensors = cache.refilled(file, backend, rows, model.batch_tokens, only)
+        seconds = time.perf_counter() - start
+        print(f"Computed a shard past engine.cache_gb again, in {seconds:.1f} s", flush=True)
+        return tensors
 
     def drop_runner(self) -> None:
         """Frees the intact run, for a job that needs the memory and not the run."""
@@ -146,8 +151,12 @@ def run_in_batches_that_fit(job: Job) -> None:
     return run_in_batches_that_fit(replace(job, stage=_with_batch(job.stage, tokens)))
 
 
-def _with_batch(record: R, tokens: int) -> R:
-    if isinstance(record, ModelSetup):
-        return record.model_copy(update={"batch_tokens": tokens})
-    inner = {name: _with_batch(each, tokens) for name, each in record if isinstance(each, Record)}
-    return record.model_copy(update=inner)
+def _with_batch(value: Any, tokens: int) -> Any:
+    """In every `ModelSetup` that a stage holds, at any depth."""
+    if isinstance(value, ModelSetup):
+        return value.model_copy(update={"batch_tokens": tokens})
+    if isinstance(value, Record):
+        return value.model_copy(update={name: _with_batch(each, tokens) for name, each in value})
+    if isinstance(value, list):
+        return [_with_batch(each, tokens) for each in value]
+    return value

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,8 @@ from circuitaudit.storage.parquet import read_cached
 if TYPE_CHECKING:
     from circuitaudit.engine.runner import Runner
 
-Kept = tuple["Runner", NDArray[np.bool_]]  # a shard, and the rows of it that count
+Mask = NDArray[np.bool_]
+Kept = tuple["Runner", Mask]  # a shard, and the rows of it that count
 
 
 class TrialStage(ModelStage):
@@ -31,10 +33,14 @@ class TrialStage(ModelStage):
         return self.shards[0].method
 
     def runners(self, job: Job) -> Iterator[Kept]:
+        """Go through them with `starmap`: a loop would hold one shard while the next is made."""
         quiet = replace(job, progress=lambda share: None)  # no one trial tells how much is left
-        for shard in self.shards:
+
+        def opened(shard: Measurement) -> Kept:
             runner = shard.runner(quiet)
-            yield runner, kept_rows(runner, self.keeps_correct)
+            return runner, kept_rows(runner, self.keeps_correct)
+
+        return map(opened, self.shards)
 
     def offset(self, job: Job) -> float:
         """The discovery rows' `score_offset`."""
@@ -42,10 +48,12 @@ class TrialStage(ModelStage):
 
     def shares(self, job: Job, interventions: Sequence[Intervention], offset: float = 0) -> Values:
         """F under each intervention, over F of the intact model, both less the offset."""
-        totals = np.zeros(1 + len(interventions))
-        for runner, kept in self.runners(job):
+
+        def summed(runner: "Runner", kept: Mask) -> list[float]:
             measured = runner.measure([intact(), *interventions])
-            totals += [(scores[kept] - offset).sum() for scores in measured]
+            return [(scores[kept] - offset).sum() for scores in measured]
+
+        totals = np.sum(list(starmap(summed, self.runners(job))), axis=0)
         with np.errstate(all="ignore"):
             return np.asarray(totals[1:] / totals[0])
 
@@ -55,13 +63,13 @@ def offset_on(prompts: pd.DataFrame, runners: Iterable[Kept]) -> float:
     if not prompts["has_counterfactual"].all():
         return 0.0
     runs = [intact(), intact("counterfactual")]
-    shards = [(runner.measure(runs), kept) for runner, kept in runners]
+    shards = list(starmap(lambda runner, kept: (runner.measure(runs), kept), runners))
     full, floor = np.hstack([np.array(scores)[:, kept] for scores, kept in shards])
     kept = np.concatenate([kept for _, kept in shards])
     return offset_of(full, floor, units(prompts[kept]))
 
 
-def kept_rows(runner: "Runner", keeps_correct: bool) -> NDArray[np.bool_]:
+def kept_rows(runner: "Runner", keeps_correct: bool) -> Mask:
     """The rows that count, as the task's `keep` says."""
     from circuitaudit.engine.outcomes import Correct
 
@@ -71,7 +79,7 @@ def kept_rows(runner: "Runner", keeps_correct: bool) -> NDArray[np.bool_]:
     return np.not_equal(correct, 0)
 
 
-def kept_of(batches: Iterator[Values], kept: NDArray[np.bool_]) -> Iterator[Values]:
+def kept_of(batches: Iterator[Values], kept: Mask) -> Iterator[Values]:
     first = 0
     for scores in batches:
         yield scores[kept[first : first + len(scores)]]

@@ -214,6 +214,7 @@ class PromptsOnModel:
                 rows=shard.rows,
                 sites=self.units.sites(self.model.shape),
                 is_kept=self._cache_bytes(shard.tokens) <= room,
+                has_replies=self.prompt_set.prompts.generation is not None,
             )
             job = self.add(stage, self._label(shard), shard)
             if job.stage is stage:  # or else it was planned before, and is counted

@@ -63,8 +63,12 @@ def clear_the_way(plan: Plan, finished: set[str]) -> None:
 
 
 def _is_now_kept(job: Job, path: Path) -> bool:
-    """Whether it is a shard that the cache had no room for, and now has."""
-    if not (isinstance(job.stage, Activations) and job.stage.is_kept):
+    """Whether it is a shard that the cache had no room for, and now has.
+
+    One with replies stays: they have been judged, and rounding could change them.
+    """
+    stage = job.stage
+    if not isinstance(stage, Activations) or not stage.is_kept or stage.has_replies:
         return False
     return path == Path(job.outputs["activations"]) and _is_sound(job, path) and is_emptied(path)
 

@@ -66,8 +66,6 @@ class Slots:
 
     def members(self, recording: cache.Recording) -> Iterator[tuple[Index, Index]]:
         """The slots and the recorded rows of the tokens that enter a mean."""
-        if self.is_global and self.other_set:
-            return
         if self.is_global:
             rows = cache.seen_from(self.side, recording.prompts)
             for row, places in zip(rows, recording.places(self.side), strict=True):
@@ -169,10 +167,9 @@ def compute_means(
                     sums[site] = values.new_zeros(len(slots), values.shape[1], dtype=torch.float64)
                 sums[site].index_add_(0, slot, values.double() * weight[:, None])
 
-    for rows, stored in shards:
+    for rows, stored in () if slots.is_global and slots.other_set else shards:
         recording = cache.Recording(stored, rows, device=None)
-        if members := [np.stack(pair) for pair in slots.members(recording)]:
-            add(recording.tables, np.hstack(members))
+        add(recording.tables, np.hstack([np.stack(pair) for pair in slots.members(recording)]))
         del stored, recording  # the next shard may have to be computed
     averaged = 0
     for rows, stored in other_set if slots.other_set else ():

@@ -49,10 +49,12 @@ class Steerable:
         for recording in recordings:
             chunks = {positions: list(_pairs(recording, positions)) for *_, positions in groups}
             for key, group in groups.items():
+                values = partial(self._values, group, recording.tables)
                 for own, other in chunks[group[0].positions]:
-                    values = partial(self._values, group, recording.tables)
                     totals[key] += _longest(values(own) - values(other)).double().sum(0).cpu()
                     counts[key] += len(own)
+                del values
+            del recording  # the next shard may have to be computed
         return {
             node: (total / max(1, counts[key])).float()
             for key, group in groups.items()

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
-from typing import Annotated
+from itertools import islice, starmap
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from circuitaudit.circuits.search.ranking import MOST_ROUNDS, Ranking, Repairer
 from circuitaudit.engine.intervention import Intervention, isolation, knockout
 from circuitaudit.jobs.files import stored_circuit, write_circuit
 from circuitaudit.jobs.stage import Job, NotInKey
-from circuitaudit.jobs.trials import TrialStage, kept_of
+from circuitaudit.jobs.trials import Mask, TrialStage, kept_of
 from circuitaudit.models.config import Shape
 from circuitaudit.stages.discover.part_scores import PASSES_PER_GRADIENT
+
+if TYPE_CHECKING:
+    from circuitaudit.engine.runner import Runner
 
 
 class Repair(TrialStage):
@@ -51,8 +54,10 @@ class Repair(TrialStage):
     def _scores(self, job: Job, candidates: Candidates, alone: Intervention) -> np.ndarray:
         from circuitaudit.engine.gradients.attribution import attributions_alone
 
-        total = np.zeros(candidates.count)
-        for runner, kept in self.runners(job) if candidates.count else []:
-            for scores in kept_of(attributions_alone(runner, candidates, alone), kept):
-                total += scores.sum(0)
-        return total
+        nothing = np.zeros(candidates.count)
+
+        def summed(runner: "Runner", kept: Mask) -> np.ndarray:
+            batches = kept_of(attributions_alone(runner, candidates, alone), kept)
+            return sum((scores.sum(0) for scores in batches), nothing)
+
+        return sum(starmap(summed, self.runners(job)), nothing) if candidates.count else nothing

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import compress, product, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ from circuitaudit.errors import AuditError
 from circuitaudit.jobs.files import stored_prompts
 from circuitaudit.jobs.measuring import scores_of
 from circuitaudit.jobs.stage import File, Job, Record
-from circuitaudit.jobs.trials import Kept, TrialStage, offset_on
+from circuitaudit.jobs.trials import Kept, Mask, TrialStage, offset_on
 from circuitaudit.models.config import Shape
 from circuitaudit.stages.prepare.activations import BASELINES
 from circuitaudit.storage import store
@@ -146,21 +146,26 @@ class Sweeper:
 
         from circuitaudit.engine.directions import compared_positions, on_both_sides
 
-        rows, shards = [], []
-        for runner, kept in self.runners():
-            rows += [row for row, is_kept in zip(runner.rows, kept, strict=True) if is_kept]
-            shard = {}
+        def of_shard(runner: "Runner", kept: Mask) -> _Pairs:
+            by_place = {}
             for layer, position in product(self.layers, compared_positions(runner.prompts)):
                 vectors = on_both_sides(runner.recording, Site("stream", layer), position)
-                shard[layer, position] = vectors[:, np.flatnonzero(kept).tolist()]
-            shards.append(shard)
+                by_place[layer, position] = vectors[:, np.flatnonzero(kept).tolist()]
+            rows = list(compress(runner.rows, kept))
+            return _Pairs(replace(runner, rows=rows, activations={}), by_place)
+
+        shards = list(starmap(of_shard, self.runners()))
+        rows = [row for shard in shards for row in shard.runner.rows]
         if not rows:
             raise AuditError(
                 "the model gets no discovery row right, so `keep: correct` leaves none to find a "
                 "direction on. Remove `keep`."
             )
-        joined = {place: torch.cat([shard[place] for shard in shards], 1) for place in shards[0]}
-        return _Pairs(replace(runner, rows=rows), joined)
+        joined = {
+            place: torch.cat([shard.vectors[place] for shard in shards], 1)
+            for place in shards[0].vectors
+        }
+        return _Pairs(replace(shards[0].runner, rows=rows), joined)
 
     def _contrasts(self, pairs: "_Pairs") -> dict[LayerAndPosition, "Tensor"]:
         """Of two sets, each text of the other counts once, whether or not it was paired."""
@@ -214,17 +219,17 @@ class Sweeper:
     def _means(self, candidates: Sequence[Candidate]) -> Scores:
         from circuitaudit.engine.teacher_forcing import stand_in
 
-        shards = []
-        for runner, kept in self.runners():
+        def of_shard(runner: "Runner", kept: Mask) -> pd.DataFrame:
             scorer = stand_in(runner)
             scores = scores_of(scorer, BASELINES) | trials(scorer, candidates, self.method)
-            shards.append(pd.DataFrame(scores)[kept])
-        return means_of(pd.concat(shards))
+            return pd.DataFrame(scores)[kept]
+
+        return means_of(pd.concat(starmap(of_shard, self.runners())))
 
 
 @dataclass(frozen=True)
 class _Pairs:
-    runner: "Runner"  # its rows are all that count
+    runner: "Runner"  # its rows are all that count, and it has no activations
     vectors: dict[LayerAndPosition, "Tensor"]  # each [2, rows, width]
 
     def alignment(self) -> "Alignment":

@@ -31,9 +31,8 @@ class Spread(OverAllShards):
         from circuitaudit.jobs.resident import RESIDENT
 
         for rows, activations in zip(self.shards, self.activations, strict=True):
-            runner = RESIDENT.runner(self.model, self.prompts, rows, activations)
-            yield runner.using(
+            yield RESIDENT.runner(self.model, self.prompts, rows, activations).using(
                 means=stored_means(self.method, self.means),
                 seed=self.donor_seed,
-                coders=self.units.coders(runner.backend.device),
+                coders=self.units.coders(RESIDENT.backend(self.model).device),
             )

@@ -29,6 +29,7 @@ class Activations(ModelStage):
     rows: tuple[int, int]
     sites: list[Site] = []  # beside those of the heads and MLPs
     is_kept: Annotated[bool, NotInKey] = True  # or else whoever needs the values computes them
+    has_replies: Annotated[bool, NotInKey] = False
 
     def passes(self) -> float:
         return 3
