@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,21 +26,21 @@ from circuitaudit.storage import store
 from circuitaudit.tasks.prompts import Prompt
 
 SMALLEST_BATCH = 64  # in tokens
+TINY_MODEL_BYTES = 2**24  # collecting such a model takes far longer than loading it
 
 
 class Resident:
     def __init__(self) -> None:
         self._backend: Backend | None = None
         self._loaded: object = None  # what the backend was loaded from, and how
+        self._weight_bytes = 0
         self._runner: Runner | None = None
         self._shard: object = None  # what the runner holds
         self._claims = ExitStack()  # of GPUs
         self._claimed: object = None  # what they were claimed for
         self._device = "cpu"
 
-    def _claim_device(self, model: ModelSetup, folder: Path) -> str:
-        sizes = sizes_in_folder(folder)
-        weight_bytes = sizes.count * number_bytes(model.dtype) if sizes else 0
+    def _claim_device(self, model: ModelSetup, weight_bytes: int) -> str:
         # In one order, so that two runs never each hold a GPU that the other waits for.
         gpus = sorted(model.split_gb.keys() - {"cpu"})
         wanted = {gpu: int(model.split_gb[gpu] * 1024**3) for gpu in gpus}
@@ -59,12 +58,14 @@ class Resident:
         if self._backend and loading == self._loaded:
             return self._backend
         self.clear()  # one at a time, so that `verify` holds no second copy
-        device = self._claim_device(model, folder)
+        sizes = sizes_in_folder(folder)
+        weight_bytes = sizes.count * number_bytes(model.dtype) if sizes else 0
+        device = self._claim_device(model, weight_bytes)
         print(f"Loading {folder}: {model.backend} on {device} in {model.dtype}", flush=True)
         options = {"split_gb": model.split_gb} if model.split_gb else {}
         backend = load_backend(model.backend, folder, device, model.dtype, model.adapter, **options)
         model.checked_folder()  # it may have changed while it was read
-        self._backend, self._loaded = backend, loading
+        self._backend, self._loaded, self._weight_bytes = backend, loading, weight_bytes
         return backend
 
     def runner(
@@ -117,9 +118,10 @@ class Resident:
             self._claims.close()
 
     def clear(self) -> None:
-        self._runner = None
-        if self._backend:
-            self._backend = None
+        is_tiny = 0 < self._weight_bytes <= TINY_MODEL_BYTES
+        is_worth_collecting = self._backend is not None and not is_tiny
+        self._runner = self._backend = None
+        if is_worth_collecting:
             gc.collect()  # a library's model is held in reference cycles
             _release_freed_pages()
 
