@@ -62,9 +62,9 @@ class Engine(Section):
     quantised."""
     cache_gb: Annotated[Number, Field(ge=0)] = 20
     """The most disk for a study's shards of activations. Those past it are computed again when
-    needed, with the same numbers. A claim with neurons caches every MLP's, which triples GPT-2's
-    cache. Features are computed when needed; their means take 4 bytes for each feature and each
-    position of a mean group."""
+    needed, with the same numbers. Raising it stores them from then on, except on a task of replies.
+    A claim with neurons caches every MLP's, which triples GPT-2's cache. Features are computed when
+    needed; their means take 4 bytes for each feature and each position of a mean group."""
     batch_tokens: Positive = 1536
     """The most tokens in a job's memory at once. For replies, the key-value caches hold up to 16
     times as many."""
