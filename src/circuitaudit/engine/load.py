@@ -82,7 +82,7 @@ def _load_transformers(
     dtype: "torch.dtype",
     split_gb: dict[str, float] | None = None,
 ) -> "Backend":
-    from circuitaudit.engine.libraries.hooked import load_pretrained
+    from circuitaudit.engine.libraries.pretrained import load_pretrained
 
     config = read_json(folder / "config.json")
     return _surveyed_backend(load_pretrained(folder, adapter, device, dtype, split_gb), config)
@@ -98,8 +98,8 @@ def _surveyed_backend(model: Any, config: dict[str, Any]) -> "Backend":
 def _load_transformer_lens(
     folder: Path, adapter: Path | None, device: str, dtype: "torch.dtype"
 ) -> "Backend":
-    from circuitaudit.engine.libraries.hooked import load_pretrained
     from circuitaudit.engine.libraries.lens_backend import LensBackend
+    from circuitaudit.engine.libraries.pretrained import load_pretrained
 
     shape = read_shape(read_json(folder / "config.json"))
     return LensBackend(load_pretrained(folder, adapter, device, dtype), shape)
@@ -108,8 +108,8 @@ def _load_transformer_lens(
 def _load_nnsight(
     folder: Path, adapter: Path | None, device: str, dtype: "torch.dtype"
 ) -> "Backend":
-    from circuitaudit.engine.libraries.hooked import load_pretrained
     from circuitaudit.engine.libraries.nnsight_backend import NnsightBackend
+    from circuitaudit.engine.libraries.pretrained import load_pretrained
 
     shape = read_shape(read_json(folder / "config.json"))
     return NnsightBackend(load_pretrained(folder, adapter, device, dtype), shape)

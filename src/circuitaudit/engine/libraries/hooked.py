@@ -1,12 +1,10 @@
 """What the TransformerLens and nnsight backends share: a library's model, with checked sites."""
 
-import logging
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -38,76 +36,12 @@ from circuitaudit.engine.edits.taps import fixed_taps, relaid, stacked_taps
 from circuitaudit.engine.footprint import UNEMBED_ROWS
 from circuitaudit.engine.model.forward import QUERY_CHUNK
 from circuitaudit.engine.model.transformer import soft_cap
-from circuitaudit.engine.model.weights import Lora
 from circuitaudit.errors import AuditError
-from circuitaudit.models.config import DEQUANTISED, Shape, quantisation
+from circuitaudit.models.config import Shape
 
 PROBE_TOKENS = 6
 # As a share of the length of the longest vector that a token's stream has held.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
-
-
-def auto_class(config: Any) -> Any:
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return getattr(transformers, f"AutoModelFor{'CausalLM' if is_causal else 'ImageTextToText'}")
-
-
-def load_pretrained(
-    folder: Path,
-    adapter: Path | None,
-    device: str,
-    dtype: torch.dtype,
-    split_gb: Mapping[str, float] | None = None,
-) -> Any:
-    """With `split_gb`, accelerate fills those devices. Other weights stay in their files."""
-    transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        options: dict[str, Any] = {}
-        if split_gb:
-            room = {
-                name if name == "cpu" else torch.device(name).index: int(gigabytes * 1024**3)
-                for name, gigabytes in split_gb.items()
-            }
-            options |= {"device_map": "sequential", "max_memory": room}
-        if method := quantisation(config.to_dict()):
-            settings = getattr(transformers, DEQUANTISED[method])
-            options["quantization_config"] = settings(dequantize=True)
-        model, loading = auto_class(config).from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
-            **options,
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise AuditError(f"transformers cannot load {folder}: {error}") from None
-    if missing := loading["missing_keys"]:
-        raise AuditError(f"the weights in {folder} lack {min(missing)}, which would be random.")
-    for weight in model.parameters() if method else ():  # MXFP4 gives bfloat16 whatever is asked
-        weight.data = weight.data.to(torch.promote_types(weight.dtype, dtype))
-    if split_gb:
-        places = getattr(model, "hf_device_map", {"": model.device}).values()
-        names = [f"cuda:{place}" if isinstance(place, int) else str(place) for place in places]
-        logging.getLogger("circuitaudit").info(
-            f"accelerate placed the model's weights on: {', '.join(dict.fromkeys(names))}."
-        )
-    model = (model if split_gb else model.to(device)).eval().requires_grad_(False)
-    if adapter:
-        _merge_into(model, Lora(adapter, model.config.model_type))
-    return model
-
-
-def _merge_into(model: Any, lora: Lora) -> None:
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    lora.check_fits(names)
-    for name in filter(lora.changes, names):
-        module, _, attribute = name.rpartition(".")
-        weight = model.get_parameter(name)
-        # A new parameter, so that a matrix that was tied to this one stays as it was.
-        merged = torch.nn.Parameter(lora.merged(name, weight).to(weight), requires_grad=False)
-        setattr(model.get_submodule(module), attribute, merged)
 
 
 @contextmanager

@@ -20,7 +20,8 @@ import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from circuitaudit.engine.libraries.hooked import PROBE_TOKENS, auto_class
+from circuitaudit.engine.libraries.hooked import PROBE_TOKENS
+from circuitaudit.engine.libraries.pretrained import auto_class
 from circuitaudit.engine.libraries.transformers_backend import (
     TransformersBackend,
     first_tensor,
