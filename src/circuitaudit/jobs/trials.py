@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from circuitaudit.analysis.bootstrap import offset_of, units
-from circuitaudit.analysis.scores import Values
+from circuitaudit.analysis.scores import Mask, Values
 from circuitaudit.engine.intervention import Intervention, intact
 from circuitaudit.jobs.measuring import Measurement, ModelStage
 from circuitaudit.jobs.stage import Job
@@ -19,7 +18,6 @@ from circuitaudit.storage.parquet import read_cached
 if TYPE_CHECKING:
     from circuitaudit.engine.runner import Runner
 
-Mask = NDArray[np.bool_]
 Kept = tuple["Runner", Mask]  # a shard, and the rows of it that count
 
 

@@ -158,7 +158,7 @@ class ClaimAudit:
         fit_losses = self.fit_losses()
         if not (is_proposed or has_scores or alternatives or fit_losses or "map" in evidence):
             return []
-        is_resampled = "stability" in evidence
+        resampled = self.circuits.on_discovery(self.subject) if "stability" in evidence else None
         searched = self.subject.task.searched.encoded.discovery_digests
         found_on = self.subject.found_on.after_search(searched)
         stage = Discovered(
@@ -168,9 +168,7 @@ class ClaimAudit:
             scores=self.circuits.part_scores(self.subject) if has_scores else None,
             sweep=direction.outputs["sweep"] if direction else None,
             alternatives=alternatives,
-            resampled_prompts=self.circuits.on_discovery(self.subject).prompts
-            if is_resampled
-            else None,
+            resampled_prompts=resampled.prompts if resampled else None,
             fit_losses=fit_losses,
             map=self.map() if "map" in evidence else None,
             method=self.primary,

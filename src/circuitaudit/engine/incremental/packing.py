@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from circuitaudit.engine.backend import Index, Links, Mask, SiteKey, SiteVectors
-from circuitaudit.engine.model.forward import attend, attend_linked
+from circuitaudit.engine.model.forward import attend, attend_linked, with_start
 from circuitaudit.engine.model.layers import repeat_heads
 from circuitaudit.engine.model.transformer import Block
 
@@ -170,9 +170,7 @@ class _Window:
         asking = self._asking.of(queries).unflatten(0, by_sequence)
         memory = seen.unflatten(0, by_sequence)
         if self._links and block.layer in self._links.layers:
-            if start is not None:
-                memory = torch.cat([start.expand(len(memory), *start.shape), memory], dim=1)
-            heads = attend_linked(block, asking, memory, self._links)
+            heads = attend_linked(block, asking, with_start(memory, start), self._links)
         else:
             heads = attend(block, asking, memory, start)
         return heads.flatten(0, 1).index_select(0, self._queries())

@@ -57,8 +57,7 @@ def _attend(block: Block, queries: Tensor, memory: Tensor, start: Tensor | None)
 
 
 def _attend_fused(block: Block, queries: Tensor, memory: Tensor, start: Tensor | None) -> Tensor:
-    if start is not None:
-        memory = torch.cat([start.expand(len(memory), *start.shape), memory], dim=1)
+    memory = with_start(memory, start)
     mixed = F.scaled_dot_product_attention(
         queries.transpose(1, 2),
         _keys(memory).transpose(1, 2),
@@ -68,6 +67,13 @@ def _attend_fused(block: Block, queries: Tensor, memory: Tensor, start: Tensor |
         enable_gqa=True,
     )
     return mixed.transpose(1, 2).flatten(2)
+
+
+def with_start(memory: Tensor, start: Tensor | None) -> Tensor:
+    """Each sequence's memory, after a copy of the start that they share."""
+    if start is None:
+        return memory
+    return torch.cat([start.expand(len(memory), *start.shape), memory], dim=1)
 
 
 def attend_linked(

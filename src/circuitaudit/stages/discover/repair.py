@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
+from circuitaudit.analysis.scores import Mask
 from circuitaudit.circuits.parts import Circuit, Part
 from circuitaudit.circuits.search.candidates import Candidates
 from circuitaudit.circuits.search.ranking import MOST_ROUNDS, Ranking, Repairer
 from circuitaudit.engine.intervention import Intervention, isolation, knockout
 from circuitaudit.jobs.files import stored_circuit, write_circuit
 from circuitaudit.jobs.stage import Job, NotInKey
-from circuitaudit.jobs.trials import Mask, TrialStage, kept_of
+from circuitaudit.jobs.trials import TrialStage, kept_of
 from circuitaudit.models.config import Shape
 from circuitaudit.stages.discover.part_scores import PASSES_PER_GRADIENT
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from circuitaudit.analysis.scope import necessity, restoration
-from circuitaudit.analysis.scores import Scores
+from circuitaudit.analysis.scores import Mask, Scores
 from circuitaudit.analysis.steering import TIED_DIGITS
 from circuitaudit.circuits.bases import Basis, Site, found_basis
 from circuitaudit.circuits.parts import Circuit, Node
@@ -20,7 +20,7 @@ from circuitaudit.errors import AuditError
 from circuitaudit.jobs.files import stored_prompts
 from circuitaudit.jobs.measuring import scores_of
 from circuitaudit.jobs.stage import File, Job, Record
-from circuitaudit.jobs.trials import Kept, Mask, TrialStage, offset_on
+from circuitaudit.jobs.trials import Kept, TrialStage, offset_on
 from circuitaudit.models.config import Shape
 from circuitaudit.stages.prepare.activations import BASELINES
 from circuitaudit.storage import store
